@@ -1,0 +1,31 @@
+"""Build the distribution `trl`: the pinned release with the patch series applied."""
+
+import sys
+from pathlib import Path
+
+from setuptools import setup
+
+
+sys.path.insert(0, str(Path(__file__).resolve().parent))
+
+from scripts.series import SeriesError, package, vendor  # noqa: E402
+from scripts.series.project import Project  # noqa: E402
+
+
+EXTRAS = {"generation-metrics": ["sacrebleu>=2.4", "rouge-score>=0.1.2"], "video": ["av>=12"]}
+
+project = Project()
+source = package.BUILD / "src"
+try:
+    # An sdist ships the patched tree, so it builds without git or an index
+    if not (project.root / "PKG-INFO").exists():
+        package.stage(project)
+        if {"editable_wheel", "develop"} & set(sys.argv):
+            if not project.vendor.path.exists() or vendor.is_stale(project):
+                vendor.apply(project)
+            source = project.vendor.path.relative_to(project.root)
+    arguments = package.setup_arguments(project, EXTRAS)
+except SeriesError as error:
+    sys.exit(f"error: {error}")
+
+setup(package_dir={"": str(source)}, **arguments)
