@@ -123,7 +123,9 @@ class Repo:
         name, email, date = self.lines("log", "-1", "--format=%an%n%ae%n%aI", commit)
         author = {"GIT_AUTHOR_NAME": name, "GIT_AUTHOR_EMAIL": email, "GIT_AUTHOR_DATE": date}
         text = self.message(commit) if message is None else message
-        return self.run("commit-tree", self.run("write-tree", env=index), "-p", parent, stdin=text.encode(), env=author)
+        return self.run(
+            "commit-tree", self.run("write-tree", env=index), "-p", parent, stdin=text.encode(), env=author
+        )
 
 
 def complaint(result: subprocess.CompletedProcess[bytes]) -> str:

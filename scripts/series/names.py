@@ -7,7 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 
-_ALWAYS_DEFINED = {*dir(builtins), "__file__", "__path__", "__class__", "__annotations__", "__conditional_annotations__"}
+_ALWAYS_DEFINED = {
+    *dir(builtins),
+    "__file__",
+    "__path__",
+    "__class__",
+    "__annotations__",
+    "__conditional_annotations__",
+}
 
 
 def _tables(table: symtable.SymbolTable) -> Iterator[symtable.SymbolTable]:

@@ -40,7 +40,9 @@ def next_pin(project: Project, release: Release, carry: list[str]) -> tuple[Pin,
             carried[path] = source
     before, after = _requirements(old), _requirements(new)
     if before != after:
-        changes = [f"  - {line}" for line in sorted(before - after)] + [f"  + {line}" for line in sorted(after - before)]
+        changes = [f"  - {line}" for line in sorted(before - after)] + [
+            f"  + {line}" for line in sorted(after - before)
+        ]
         notes.append("\n".join(["Upstream changed its requirements (`make venv` installs them):", *changes]))
 
     for path in sorted({path for patch in project.patches() for path in patch.files}):

@@ -24,7 +24,9 @@ def _counts(failure: str, patch: Patch) -> bool:
     if any(name in re.split(r"[/.]", part.split(" ")[0]) and "\nnew file mode" in part for part in code):
         return True
     # A patch that removes the use of a missing name fixes that very crash
-    return any(re.search(rf"^(\+.*(\b(def|class) {name}\b|\b{name} *[:=])|-.*\b{name}\b)", part, re.M) for part in code)
+    return any(
+        re.search(rf"^(\+.*(\b(def|class) {name}\b|\b{name} *[:=])|-.*\b{name}\b)", part, re.M) for part in code
+    )
 
 
 def _tests(patch: Patch) -> list[str]:
