@@ -1,0 +1,23 @@
+"""Images and videos in dataset rows: where they are, and how to read them without decoding more than is needed."""
+
+from .loading import image_size, load_image, load_video
+from .rows import MEDIA_COLUMNS, MediaRow, has_media, processor_kwargs, split_media
+from .scanning import ROW_INDEX, first_media_row, naming_row, refuse_media, undecoded, with_row_index
+
+
+__all__ = [
+    "MEDIA_COLUMNS",
+    "ROW_INDEX",
+    "MediaRow",
+    "first_media_row",
+    "has_media",
+    "image_size",
+    "load_image",
+    "load_video",
+    "naming_row",
+    "processor_kwargs",
+    "refuse_media",
+    "split_media",
+    "undecoded",
+    "with_row_index",
+]

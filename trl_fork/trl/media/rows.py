@@ -1,0 +1,178 @@
+"""Find a row's images and videos, and give each one a placeholder in the row's text."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import ProcessorMixin
+
+from .loading import load_image, load_video
+
+
+MEDIA_COLUMNS = ("image", "images", "video", "videos")
+CHAT_COLUMNS = ("prompt", "completion", "chosen", "rejected", "messages")
+
+_KINDS = ("image", "video")
+_PART_KINDS = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}
+_PART_KINDS |= {"audio": "audio", "audio_url": "audio", "input_audio": "audio"}
+_SOURCE_KEYS = ("image", "video", "image_url", "video_url", "url", "path", "base64")
+
+
+@dataclass
+class MediaRow:
+    """
+    Text with one placeholder for each image and video, and where to read those from.
+
+    Args:
+        content (`str` or `list[dict]`):
+            A plain string with the processor's placeholder tokens, or messages with bare `{"type": "image"}` and
+            `{"type": "video"}` parts.
+        images (`list`):
+            Sources of the images, in the order of their placeholders. Nothing has been decoded.
+        videos (`list`):
+            Sources of the videos, likewise.
+    """
+
+    content: Any
+    images: list[Any]
+    videos: list[Any]
+
+    def __bool__(self) -> bool:
+        return bool(self.images or self.videos)
+
+    def decode(self, processor: ProcessorMixin) -> tuple[list[Any], list[Any]]:
+        """Return the images, and a `(frames, metadata)` pair for each video."""
+        if self.videos and getattr(processor, "video_processor", None) is None:
+            raise ValueError(f"it has a video, but {type(processor).__name__} takes none. Pass frames as `images`.")
+        return [load_image(item) for item in self.images], [
+            load_video(item, processor.video_processor) for item in self.videos
+        ]
+
+
+def processor_kwargs(decoded: list[tuple[list[Any], list[Any]]]) -> dict[str, Any]:
+    """Turn the results of `MediaRow.decode` for a batch into arguments for the processor."""
+    kwargs: dict[str, Any] = {}
+    if any(images for images, _ in decoded):
+        kwargs["images"] = [images for images, _ in decoded]
+    if videos := [video for _, videos in decoded for video in videos]:
+        kwargs["videos"] = [frames for frames, _ in videos]
+        kwargs |= {"video_metadata": [metadata for _, metadata in videos], "do_sample_frames": False}
+    return kwargs
+
+
+def _parts(messages: Any) -> list[dict[str, Any]]:
+    if not isinstance(messages, list):
+        return []
+    contents = [message.get("content") for message in messages if isinstance(message, dict)]
+    return [part for content in contents if isinstance(content, list) for part in content if isinstance(part, dict)]
+
+
+def _column(row: Mapping[str, Any], kind: str) -> list[Any]:
+    one, many = row.get(kind), row.get(f"{kind}s")
+    # A list in `video` holds the frames of one video
+    from_one = one if isinstance(one, list) and (kind == "image" or not one) else [one]
+    found = [
+        [item for item in items if item is not None]
+        for items in (from_one, many if isinstance(many, list | tuple) else [many])
+    ]
+    if all(found):
+        raise ValueError(f"it has both `{kind}` and `{kind}s`. Keep one of the two columns.")
+    return found[0] or found[1]
+
+
+def has_media(row: Mapping[str, Any]) -> bool:
+    """Whether the row has an image, a video or audio, or a part of a message that stands for one."""
+    for value in (row.get(column) for column in MEDIA_COLUMNS):
+        if any(item is not None for item in (value if isinstance(value, list | tuple) else [value])):
+            return True
+    return any(part.get("type") in _PART_KINDS for column in CHAT_COLUMNS for part in _parts(row.get(column)))
+
+
+def _source(part: dict[str, Any]) -> Any:
+    key = next((key for key in _SOURCE_KEYS if part.get(key) is not None), None)
+    if key is None:
+        return None
+    if key == "base64":
+        return f"data:;base64,{part[key]}"
+    return part[key]["url"] if isinstance(part[key], dict) and "url" in part[key] else part[key]
+
+
+def _count_error(kind: str, placeholders: int, given: int) -> ValueError:
+    return ValueError(
+        f"it has {placeholders} {kind} placeholder(s) or `<{kind}>` tag(s) for {given} {kind}(s) in its `{kind}s` "
+        f"column. Give one {kind} for each."
+    )
+
+
+def _split_tags(parts: list[dict[str, Any]], kind: str) -> list[dict[str, Any]]:
+    result = []
+    for part in parts:
+        if part["type"] != "text" or f"<{kind}>" not in part["text"]:
+            result.append(part)
+            continue
+        for piece in filter(None, re.split(f"(<{kind}>)", part["text"])):
+            result.append({"type": kind} if piece == f"<{kind}>" else {"type": "text", "text": piece})
+    return result
+
+
+def _structured(message: dict[str, Any]) -> dict[str, Any]:
+    """Copy a message, with its content as parts and without the `None` values that Arrow fills structs with."""
+    content = message.get("content")
+    if content is None:
+        return dict(message)
+    parts = []
+    for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+        kind = _PART_KINDS.get(part.get("type"))
+        if kind == "audio":
+            raise ValueError("it has audio, which the default collator does not support. Pass a `data_collator`.")
+        part = {"type": kind, "source": _source(part)} if kind else part
+        parts.append({key: value for key, value in part.items() if value is not None})
+    return {**message, "content": parts}
+
+
+def _split_messages(row: Mapping[str, Any], original: list[dict[str, Any]]) -> MediaRow:
+    messages = [_structured(message) for message in original]
+    users = [index for index, message in enumerate(messages) if message["role"] == "user" and message.get("content")]
+    sources = {}
+    for kind in reversed(_KINDS):  # each goes to the front, so images end up before videos
+        given = _column(row, kind)
+        if (kind in row or f"{kind}s" in row) and not any(part["type"] == kind for part in _parts(messages)):
+            for index in users:
+                messages[index]["content"] = _split_tags(messages[index]["content"], kind)
+            if given and users and not any(part["type"] == kind for part in _parts(messages)):
+                first = next((index for index in users if isinstance(original[index]["content"], str)), users[0])
+                messages[first]["content"][:0] = [{"type": kind} for _ in given]
+        parts = [part for part in _parts(messages) if part["type"] == kind]
+        if (bare := sum("source" not in part for part in parts)) != len(given):
+            raise _count_error(kind, bare, len(given))
+        sources[kind] = [part.pop("source") if "source" in part else given.pop(0) for part in parts]
+    return MediaRow(messages, sources["image"], sources["video"])
+
+
+def _split_text(row: Mapping[str, Any], text: str, processor: ProcessorMixin) -> MediaRow:
+    sources = {kind: _column(row, kind) for kind in _KINDS}
+    for kind in reversed(_KINDS):
+        token = getattr(processor, f"{kind}_token", None)
+        if token is None or not (kind in row or f"{kind}s" in row):
+            continue
+        token = placeholder = str(token)
+        if "<|vision_start|>" in processor.tokenizer.added_tokens_encoder:  # the Qwen-VL family
+            placeholder = f"<|vision_start|>{token}<|vision_end|>"
+        if token not in text:
+            tag = f"<{kind}>"
+            text = text.replace(tag, placeholder) if tag in text else placeholder * len(sources[kind]) + text
+        if text.count(token) != len(sources[kind]):
+            raise _count_error(kind, text.count(token), len(sources[kind]))
+    return MediaRow(text, sources["image"], sources["video"])
+
+
+def split_media(row: Mapping[str, Any], column: str, processor: ProcessorMixin) -> MediaRow:
+    """
+    Gather the media that belong to `row[column]`, from the media columns and from inside the messages.
+
+    Media from a column fill bare placeholder parts, or else `<image>` and `<video>` tags, or else go before the first
+    user turn. The row is not modified. The message of a `ValueError` continues the phrase "Row N of the dataset:".
+    """
+    content = row[column]
+    return _split_text(row, content, processor) if isinstance(content, str) else _split_messages(row, content)

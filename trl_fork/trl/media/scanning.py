@@ -1,0 +1,105 @@
+"""Look through a dataset for media, and name the row that an error is about."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+import datasets
+from datasets import Dataset, IterableDataset
+
+from .rows import CHAT_COLUMNS, MEDIA_COLUMNS, has_media
+
+
+# The column that tells a collator where a row is in the dataset that the user passed
+ROW_INDEX = "trl_row_index"
+_STREAM_PEEK = 100
+
+
+def _walk(feature: Any) -> Iterator[Any]:
+    yield feature
+    if isinstance(feature, dict | list):
+        for child in feature.values() if isinstance(feature, dict) else feature:
+            yield from _walk(child)
+    elif isinstance(feature, datasets.List | datasets.LargeList):
+        yield from _walk(feature.feature)
+
+
+def undecoded(dataset: Any) -> Any:
+    """Return a view of `dataset` that gives its images and videos as `{"bytes", "path"}`, and so opens no file."""
+    if not isinstance(dataset, Dataset | IterableDataset) or dataset.features is None:
+        return dataset
+    if isinstance(dataset, Dataset) and dataset.format["type"] == "custom":  # a transform expects decoded values
+        return dataset
+    features = copy.deepcopy(dataset.features)
+    media = [feature for feature in _walk(features) if isinstance(feature, datasets.Image | datasets.Video)]
+    if not media:
+        return dataset
+    if isinstance(dataset, IterableDataset):
+        return dataset.decode(False)
+    for feature in media:
+        feature.decode = False
+    view = dataset.with_format(None)
+    view.info.features = datasets.Features(features)  # the storage is the same, so a cast would only copy it
+    return view
+
+
+def with_row_index(dataset: Any) -> Any:
+    if isinstance(dataset, IterableDataset):
+        return dataset.map(lambda row, index: {ROW_INDEX: row.get(ROW_INDEX, index)}, with_indices=True)
+    if not isinstance(dataset, Dataset) or ROW_INDEX in dataset.column_names or dataset.format["type"] == "custom":
+        return dataset
+    return dataset.add_column(ROW_INDEX, list(range(len(dataset))))
+
+
+@contextmanager
+def naming_row(index: int | None, dataset_name: str | None = None) -> Iterator[None]:
+    """Start the message of a `ValueError` with the row that it is about."""
+    try:
+        yield
+    except ValueError as error:
+        row = "A row" if index is None else f"Row {index}"
+        raise ValueError(f"{row} of the {f'{dataset_name} ' if dataset_name else ''}dataset: {error}") from error
+
+
+def _may_hold_media(name: str, feature: Any) -> bool:
+    if name not in CHAT_COLUMNS:
+        return name in MEDIA_COLUMNS
+    message = getattr(feature, "feature", None)
+    content = message.get("content", datasets.Value("null")) if isinstance(message, dict) else feature
+    return not isinstance(content, datasets.Value)
+
+
+def first_media_row(dataset: Any) -> int | None:
+    """Return the index of the first row that has media. Of a stream, only the first rows are read."""
+    if isinstance(dataset, IterableDataset):
+        rows = islice(undecoded(dataset), _STREAM_PEEK)
+    elif not isinstance(dataset, Dataset):
+        return None
+    elif dataset.format["type"] == "custom":
+        rows = islice(dataset, _STREAM_PEEK)
+    elif columns := [name for name, feature in dataset.features.items() if _may_hold_media(name, feature)]:
+        rows = undecoded(dataset.select_columns(columns).with_format(None))
+    else:
+        return None
+    return next((index for index, row in enumerate(rows) if has_media(row)), None)
+
+
+def refuse_media(dataset: Dataset | IterableDataset, dataset_name: str, remedy: str) -> Dataset | IterableDataset:
+    """Raise if a row has media, for a pipeline that would drop them. A stream raises when it reaches the row."""
+
+    def refuse(index: int) -> None:
+        raise ValueError(
+            f"Row {index} of the {dataset_name} dataset has an image, a video or audio that the model would never "
+            f"see. {remedy}"
+        )
+
+    def check(row: Mapping[str, Any], index: int) -> bool:
+        if has_media(row):
+            refuse(index)
+        return True
+
+    if (index := first_media_row(dataset)) is not None:
+        refuse(index)
+    return dataset.filter(check, with_indices=True) if isinstance(dataset, IterableDataset) else dataset

@@ -1,0 +1,78 @@
+"""Limit what images and videos cost, and keep the vision tower fixed."""
+
+import copy
+import math
+import re
+from typing import Any
+
+from transformers import PreTrainedModel, ProcessorMixin
+
+
+def _cap(processor: Any, max_pixels: int) -> None:
+    size = {key: value for key, value in dict(processor.size or {}).items() if value is not None}
+    if hasattr(processor, "merge_size") and set(size) == {"shortest_edge", "longest_edge"}:
+        # In the Qwen-VL family, both are numbers of pixels
+        smallest = (processor.patch_size * processor.merge_size) ** 2
+        size = {key: min(value, max_pixels) for key, value in size.items()}
+        for name, key in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge")):
+            if vars(processor).get(name) is not None:  # older configs have these too, and they win on loading
+                setattr(processor, name, size[key])
+    elif hasattr(processor, "max_image_size") and set(size) == {"longest_edge"}:
+        # Idefics3 and SmolVLM scale every image to this edge, and cut it into square tiles
+        tile = processor.max_image_size["longest_edge"]
+        smallest = tile**2
+        size = {"longest_edge": min(size["longest_edge"], math.isqrt(max_pixels) // tile * tile)}
+    else:
+        raise ValueError(
+            f"`max_pixels` is not supported with {type(processor).__name__}, which sets the size of its images in "
+            "another way. Unset it, and configure the processor that you pass as `processing_class`."
+        )
+    if max_pixels < smallest:
+        raise ValueError(f"max_pixels={max_pixels} is too low: {type(processor).__name__} needs at least {smallest}.")
+    processor.size = type(processor.size)(**size)
+
+
+def limit_media(processor: Any, max_pixels: int | None, video_fps: float | None) -> None:
+    """Write the limits into the processor, so that any collator obeys them and the checkpoint keeps them."""
+    if max_pixels is None and video_fps is None:
+        return
+    if not isinstance(processor, ProcessorMixin):
+        raise ValueError("`max_pixels` and `video_fps` need a vision-language model's processor. Unset them.")
+    video_processor = getattr(processor, "video_processor", None)
+    if max_pixels is not None:
+        if max_pixels <= 0:
+            raise ValueError(f"`max_pixels` must be positive, got {max_pixels}.")
+        _cap(processor.image_processor, max_pixels)
+        if hasattr(video_processor, "merge_size"):
+            _cap(video_processor, max_pixels)
+    if video_fps is not None:
+        if video_processor is None or video_fps <= 0:
+            raise ValueError("`video_fps` must be positive, and needs a processor that takes videos.")
+        video_processor.do_sample_frames, video_processor.fps, video_processor.num_frames = True, video_fps, None
+
+
+def freeze_vision_tower(model: PreTrainedModel, peft_config: Any) -> Any:
+    """Freeze the vision encoder, and return a copy of `peft_config` that puts no adapter in it."""
+    config_class = type(getattr(model.config, "vision_config", None))
+    towers = [
+        (name, module)
+        for name, module in model.named_modules()
+        if hasattr(module, "config") and type(module.config) is config_class
+    ]
+    if not towers:
+        raise ValueError(f"`freeze_vision_tower=True`, but {type(model).__name__} has no vision tower. Unset it.")
+    name, tower = towers[0]
+    # PEFT makes an adapter trainable again each time it switches between the policy and the reference
+    if any(hasattr(module, "adapter_layer_names") for module in tower.modules()):
+        raise ValueError(
+            f"`freeze_vision_tower=True`, but the model has PEFT adapters in `{name}`. Leave it out of their "
+            "`target_modules`, or pass the plain model with a `peft_config`."
+        )
+    tower.requires_grad_(False)
+    if peft_config is None or not hasattr(peft_config, "exclude_modules"):
+        return peft_config
+    excluded = peft_config.exclude_modules or []
+    patterns = [excluded] if isinstance(excluded, str) else [rf"(.*\.)?{re.escape(item)}" for item in sorted(excluded)]
+    peft_config = copy.deepcopy(peft_config)
+    peft_config.exclude_modules = "|".join([*patterns, rf"(.*\.)?{re.escape(name)}\..*"])
+    return peft_config
