@@ -1,0 +1,1 @@
+"""Generate from the prompts of an eval dataset, and score the text."""

@@ -1,0 +1,16 @@
+"""The findings: how serious each is, and what it does to training."""
+
+CODES = {
+    "no_trained_tokens": ("error", "No token is trained, so the row teaches nothing."),
+    "labels_misaligned": ("error", "The labels do not line up with the input, so the model learns the wrong tokens."),
+    "label_out_of_range": ("error", "A token is not in the model's vocabulary."),
+    "content_lost": ("error", "Some of the row's text never reaches the model."),
+    "eos_not_trained": ("error", "The answer does not end in a trained stop token, so the model will not stop."),
+    "prompt_trained": ("error", "The prompt is trained, although it was meant to be masked."),
+    "padding_trained": ("error", "Padding is trained, so the model learns to write it."),
+    "media_tokens_trained": ("error", "Image or video placeholders are trained, and they drown out the text."),
+    "rows_dropped": ("warning", "The row is dropped before training."),
+    "truncated": ("warning", "The row is cut short."),
+    "duplicate_special_token": ("warning", "A special token is doubled, which it will not be at inference."),
+    "empty_completion": ("warning", "The answer is empty, so the model learns to say nothing."),
+}

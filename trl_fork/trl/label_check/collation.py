@@ -1,0 +1,102 @@
+"""Run the trainer's collator, and cut its batch back into one sequence for each row."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..trainer.sft_trainer import DataCollatorForLanguageModeling
+
+
+class Sequence(NamedTuple):
+    """
+    A row as the model gets it.
+
+    Args:
+        ids, labels (`np.ndarray`):
+            Its tokens and their labels, without the padding. The first label is -100, since nothing predicts it.
+        trained_padding (`int`):
+            How many of its padding positions have a label.
+        problem (`str`, *optional*):
+            Why its labels could not be matched with its tokens.
+    """
+
+    ids: np.ndarray
+    labels: np.ndarray
+    trained_padding: int = 0
+    problem: str | None = None
+
+
+def _sequence(ids: np.ndarray, labels: np.ndarray, mask: np.ndarray | None = None) -> Sequence:
+    trained_padding = 0
+    if mask is not None and not mask.all():
+        trained_padding = np.count_nonzero(labels[~mask] != -100)
+        ids, labels = ids[mask], labels[mask]
+    labels[:1] = -100
+    return Sequence(ids, labels, trained_padding)
+
+
+def split_batch(batch: Mapping[str, Any]) -> list[Sequence]:
+    ids = np.asarray(batch["input_ids"])
+    if "shift_labels" in batch:
+        labels = np.roll(np.asarray(batch["shift_labels"]), 1, axis=1)
+    else:
+        labels = np.array(batch["labels"]) if "labels" in batch else np.full_like(ids, -100)
+    mask = np.asarray(batch["attention_mask"]) != 0 if "attention_mask" in batch else None
+    if labels.shape != ids.shape:
+        problem = f"the collator returns labels of shape {labels.shape} for input_ids of shape {ids.shape}"
+        return [Sequence(row, np.full_like(row, -100), problem=problem) for row in ids]
+    if mask is not None and mask.shape == ids.shape:
+        return [_sequence(*row) for row in zip(ids, labels, mask, strict=True)]
+    if "position_ids" not in batch:
+        return [_sequence(*row) for row in zip(ids, labels, strict=True)]
+    starts = np.flatnonzero(np.asarray(batch["position_ids"]).reshape(-1)[: ids.size] == 0)[1:]
+    return [
+        _sequence(*row) for row in zip(np.split(ids.ravel(), starts), np.split(labels.ravel(), starts), strict=True)
+    ]
+
+
+def _in_row_order(sequences: list[Sequence], rows: list[Any]) -> list[Sequence]:
+    """Undo the sorting that some collators do."""
+    if not all(isinstance(row, Mapping) and "input_ids" in row for row in rows):
+        return sequences
+    waiting: dict[tuple[int, ...], list[Sequence]] = {}
+    for sequence in sequences:
+        waiting.setdefault(tuple(sequence.ids.tolist()), []).append(sequence)
+    try:
+        return [waiting[tuple(np.asarray(row["input_ids"]).tolist())].pop(0) for row in rows]
+    except (KeyError, IndexError):  # it changes the tokens, so there is nothing to go by
+        return sequences
+
+
+def collate(collator: Any, rows: list[Any], columns: list[str] | None) -> list[Sequence]:
+    """Return all the sequences that `collator` makes of `rows`, which are not modified."""
+    if columns is not None:
+        rows = [{key: row[key] for key in columns if key in row} if isinstance(row, dict) else row for row in rows]
+    is_default = type(collator) is DataCollatorForLanguageModeling
+    sequences = split_batch(collator(rows if is_default else copy.deepcopy(rows)))
+    if not is_default:
+        return _in_row_order(sequences, rows) if len(sequences) == len(rows) else sequences
+    if not collator.padding_free and "seq_lengths" not in rows[0]:
+        return sequences
+    # Without an attention mask, the padding of each row of the batch is a sequence of its own
+    lengths = iter([length for row in rows for length in row.get("seq_lengths", [len(row["input_ids"])])])
+    result, length = [], next(lengths, None)
+    for sequence in sequences:
+        if len(sequence.ids) == length and (sequence.ids != collator.pad_token_id).any():
+            result.append(sequence)
+            length = next(lengths, None)
+    return result
+
+
+def collate_each(collator: Any, rows: list[Any], columns: list[str] | None) -> list[Sequence]:
+    """Return one sequence for each row: from one batch if the rows can be told apart in it, else one by one."""
+    sequences = collate(collator, rows, columns)
+    if len(sequences) == len(rows):
+        return sequences
+    if len(rows) > 1:
+        return [collate_each(collator, [row], columns)[0] for row in rows]
+    empty = Sequence(np.zeros(0, int), np.zeros(0, int))
+    ids, labels, padding, problems = zip(empty, *sequences, strict=True)
+    return [Sequence(np.concatenate(ids), np.concatenate(labels), sum(padding), problems[-1])]

@@ -1,0 +1,100 @@
+"""The result of a label check."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from .rendering import Sample, render
+
+
+@dataclass
+class Finding:
+    """
+    One kind of fault, and the rows that have it.
+
+    Args:
+        code (`str`):
+            Name of the fault, such as `"eos_not_trained"`.
+        severity (`str`):
+            `"error"`, which stops training, or `"warning"`.
+        rows (`list[int]`):
+            0-based indices in the dataset that was passed, before any dropping, shuffling or packing.
+        message (`str`):
+            The effect, and the cause and remedy for the first of the rows.
+        excerpt (`str`):
+            Text around the fault in that row.
+        dataset (`str`):
+            Name of the dataset.
+        accepted (`bool`):
+            Whether the code is in `accept_label_findings`, and so does not stop training.
+    """
+
+    code: str
+    severity: str
+    rows: list[int]
+    message: str
+    excerpt: str
+    dataset: str
+    accepted: bool = False
+
+    @property
+    def count(self) -> int:
+        return len(self.rows)
+
+
+@dataclass
+class LabelReport:
+    """
+    What a dataset trains on. `print(report)` shows it.
+
+    Args:
+        dataset (`str`):
+            Name of the dataset.
+        rows (`int`):
+            Number of rows read, dropped ones included.
+        tokens (`int`):
+            Tokens in their batches, without padding.
+        trained_tokens (`int`):
+            Tokens that enter the loss. The first of a sequence never does, since nothing predicts it.
+        lengths (`dict[str, int]`):
+            Percentiles of the rows' lengths before truncation.
+        max_length (`int`, *optional*):
+            The trainer's `max_length`.
+        findings (`list[Finding]`):
+            The faults, errors first.
+        partial (`bool`):
+            Whether some rows were not read.
+        notes (`list[str]`):
+            How to read the figures: what a partial scan covers, and what rows mean under packing.
+        sample (`Sample`, *optional*):
+            The first sequence, as the model gets it.
+    """
+
+    dataset: str
+    rows: int
+    tokens: int
+    trained_tokens: int
+    lengths: dict[str, int]
+    max_length: int | None
+    findings: list[Finding]
+    partial: bool
+    notes: list[str]
+    sample: Sample | None = field(repr=False)
+
+    @property
+    def errors(self) -> list[Finding]:
+        """The findings that stop training."""
+        return [finding for finding in self.findings if finding.severity == "error" and not finding.accepted]
+
+    def to_dict(self) -> dict[str, Any]:
+        findings = [{"count": finding.count, **vars(finding)} for finding in self.findings]
+        return vars(self) | {"findings": findings, "sample": self.sample and asdict(self.sample)}
+
+    def render(self, color: bool = False) -> str:
+        return render(self, color)
+
+    def __str__(self) -> str:
+        return self.render()
+
+
+class LabelCheckError(ValueError):
+    """The label check found errors, so training did not start."""

@@ -1,0 +1,210 @@
+"""Faults that show in a row's tokens and labels."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..trainer.isolation import stop_token_ids
+from .collation import Sequence
+
+
+_MEDIA_ATTRIBUTES = [f"{kind}_token_{name}" for kind in ("image", "video", "audio") for name in ("id", "index")]
+_TAIL = 8  # how many tokens a template may put after the stop token
+
+
+class Fault(NamedTuple):
+    """`cause` continues the phrase "In row N,". The excerpt is `text`, or else the tokens around `position`."""
+
+    code: str
+    cause: str
+    position: int = -1
+    text: str | None = None
+
+
+def _last_role(row: Mapping[str, Any]) -> str | None:
+    messages = row.get("completion") or row.get("messages")
+    return messages[-1].get("role") if isinstance(messages, list) and isinstance(messages[-1], dict) else None
+
+
+class TokenRules:
+    def __init__(self, trainer: Any) -> None:
+        self.tokenizer, self.args = trainer._tokenizer, trainer.args
+        config = trainer.model.config
+        self.vocab_size = config.get_text_config().vocab_size
+        self.stops = stop_token_ids(trainer.model, self.tokenizer)
+        media = {
+            getattr(owner, name, None) for owner in (config, trainer.processing_class) for name in _MEDIA_ATTRIBUTES
+        }
+        self.media = [token for token in media if isinstance(token, int)]
+        self.pad, self.bos = self.tokenizer.pad_token_id, self.tokenizer.bos_token_id
+        self.wants_mask = trainer.completion_only_loss or self.args.assistant_only_loss
+        self.mask_columns = ["assistant_masks", *["completion_mask"] * (self.args.completion_only_loss is not False)]
+        self.added = {token for token, added in self.tokenizer.added_tokens_decoder.items() if added.special}
+        self._blank: dict[int, bool] = {}
+
+    def _is_blank(self, token: int) -> bool:
+        if token not in self._blank:
+            self._blank[token] = 0 <= token < len(self.tokenizer) and not self.tokenizer.decode([token]).strip()
+        return self._blank[token]
+
+    def _ends_in_stop(self, tokens: list[int]) -> bool:
+        for token in reversed(tokens):
+            if token in self.stops:
+                return True
+            if token not in self.added and not self._is_blank(token):
+                return False
+        return False
+
+    def last_stop(self, sequence: Sequence) -> int | None:
+        """The position of the last trained stop token."""
+        positions = np.flatnonzero(np.isin(sequence.labels, self.stops))
+        return int(positions[-1]) if len(positions) else None
+
+    def __call__(
+        self, row: Mapping[str, Any], final: Mapping[str, Any], sequence: Sequence, cut: bool
+    ) -> Iterator[Fault]:
+        """`row` is the row before truncation, `final` what the collator got, and `cut` whether it lost its end."""
+        ids, labels = sequence.ids, sequence.labels
+        positions = (labels != -100).nonzero()[0]
+        trained = labels[positions]
+        if sequence.problem:
+            yield Fault("labels_misaligned", f"{sequence.problem}. Give one label for each token.")
+            return
+        if not len(trained):
+            yield Fault("no_trained_tokens", "every label is -100 after collation. Check the masks and the collator.")
+            return
+        tokens, targets = ids.tolist(), trained.tolist()
+        if min(targets) < 0 or max(max(targets), max(tokens)) >= self.vocab_size:
+            if faults := list(self._out_of_range(sequence)):
+                yield from faults
+                return
+        if len(wrong := positions[trained != ids[positions]]):
+            is_shifted = (labels[wrong] == np.append(ids, -1)[wrong + 1]).mean() >= 0.5
+            cause = "the labels are already shifted by one" if is_shifted else "some labels differ from their tokens"
+            yield Fault(
+                "labels_misaligned",
+                f"{cause}. The model shifts them itself: make each label its own token's id, or -100.",
+                wrong[0],
+            )
+            return
+        if self.media and len(media := positions[np.isin(trained, self.media)]):
+            yield Fault(
+                "media_tokens_trained",
+                f"{len(media):,} of {len(trained):,} labels are placeholders. Set `assistant_only_loss=True`, use "
+                "`prompt` and `completion` columns, or set those labels to -100 in the collator.",
+                media[0],
+            )
+        padding = list(self._padding(final, sequence, tokens))
+        yield from padding
+        yield from self._prompt(row, final, sequence, len(trained))
+        yield from self._duplicates(tokens, targets, check_eos=not padding)
+        if not cut:
+            yield from self._stop(row, tokens, targets)
+            if len(targets) <= _TAIL and all(token in self.added or self._is_blank(token) for token in targets):
+                if not {"messages", "completion"} & row.keys():  # those are judged by their text
+                    yield Fault("empty_completion", "only special tokens are trained. Fill in or remove the row.")
+
+    def _out_of_range(self, sequence: Sequence) -> Iterator[Fault]:
+        ids, labels = sequence.ids, sequence.labels
+        bad_label = (labels != -100) & ((labels < 0) | (labels >= self.vocab_size))
+        for position in np.flatnonzero(bad_label | ((ids >= self.vocab_size) & ~np.isin(ids, self.media)))[:1]:
+            value = labels[position] if bad_label[position] else ids[position]
+            remedy = "After adding tokens, call `model.resize_token_embeddings(len(tokenizer))`."
+            yield Fault(
+                "label_out_of_range",
+                f"the id {value} is outside the model's {self.vocab_size:,} tokens. "
+                + ("Only -100 marks a label as ignored." if value < 0 else remedy),
+                position,
+            )
+
+    def _padding(self, final: Mapping[str, Any], sequence: Sequence, tokens: list[int]) -> Iterator[Fault]:
+        if sequence.trained_padding:
+            yield Fault("padding_trained", "the collator labels its padding. Set labels to -100 where the mask is 0.")
+            return
+        # If the pad token also stops generation, one ends the answer and a second is a doubled EOS
+        run = 3 if self.pad in self.stops or self.pad == self.bos else 1
+        labels = sequence.labels
+        at_end = tokens[-1] == self.pad and labels[-run:].tolist() == [self.pad] * run
+        at_start = tokens[0] == self.pad and labels[1 : run + 1].tolist() == [self.pad] * run
+        mask = final.get("attention_mask")
+        is_marked = (
+            mask is not None
+            and len(mask) >= len(labels)
+            and (labels[np.asarray(mask)[: len(labels)] == 0] != -100).any()
+        )
+        if at_end or at_start or is_marked:
+            yield Fault(
+                "padding_trained",
+                "the tokens were padded beforehand, and the padding has labels. Tokenize without padding: the collator "
+                "pads each batch.",
+                0 if at_start else -1,
+            )
+
+    def _prompt(
+        self, row: Mapping[str, Any], final: Mapping[str, Any], sequence: Sequence, count: int
+    ) -> Iterator[Fault]:
+        labels, limit = sequence.labels, len(sequence.labels)
+        window = slice(-limit, None) if self.args.truncation_mode == "keep_end" else slice(limit)
+        masks = {name: np.asarray(row[name])[window] != 0 for name in self.mask_columns if row.get(name) is not None}
+        if final.get("labels") is not None:
+            masks["labels"] = np.asarray(final["labels"]) != -100
+        for name, mask in masks.items():
+            if len(mask) == limit and len(leaked := ((labels != -100) & ~mask).nonzero()[0]):
+                remedy = {
+                    "labels": "The collator overwrites the labels: use the default one.",
+                    "completion_mask": "Set `completion_only_loss=True`, and remove any `labels` column.",
+                    "assistant_masks": "Remove the `labels` column, or apply the mask to it.",
+                }[name]
+                # A collator may restore a masked EOS on purpose
+                if not np.isin(labels[leaked], self.stops).all():
+                    yield Fault(
+                        "prompt_trained",
+                        f"{len(leaked):,} tokens that `{name}` masks are trained. {remedy}",
+                        leaked[0],
+                    )
+                    return
+        if self.wants_mask and count == limit - 1 and masks.keys() <= {"labels"}:
+            has_prompt = row.get("prompt") != "" and -100 not in row.get("labels", ())
+            if has_prompt:
+                yield Fault(
+                    "prompt_trained",
+                    "loss on the answer alone is asked for, but every token is trained. Use `prompt` and `completion` "
+                    "columns, `assistant_only_loss=True` with `messages`, or a `completion_mask`.",
+                    0,
+                )
+
+    def _duplicates(self, tokens: list[int], targets: list[int], check_eos: bool) -> Iterator[Fault]:
+        if tokens[:2] == [self.bos, self.bos]:
+            yield Fault(
+                "duplicate_special_token",
+                "the text starts with BOS, and the tokenizer adds another. Remove it from the text, or pass `messages`.",
+                0,
+            )
+            return
+        tail = [token for token in targets[-_TAIL:] if not self._is_blank(token)]
+        if check_eos and len(tail) > 1 and tail[-1] == tail[-2] and tail[-1] in self.stops:
+            yield Fault(
+                "duplicate_special_token",
+                "the text has an EOS, and the template or the trainer adds another. Remove it from the text, with any "
+                "newline after it.",
+            )
+
+    def _stop(self, row: Mapping[str, Any], tokens: list[int], targets: list[int]) -> Iterator[Fault]:
+        if self._ends_in_stop(targets):
+            return
+        if _last_role(row) not in (None, "assistant") and any(stop in targets for stop in self.stops):
+            return  # the conversation goes on after the last answer
+        if self._ends_in_stop(tokens):
+            cause = "the stop token is there, but its label is -100. "
+            if self.pad in self.stops:
+                cause += "It is also the pad token, which some collators mask: use the default collator, or another pad token."
+            else:
+                cause += "Include it in the mask, or in the chat template's `{% generation %}` block."
+        else:
+            names = ", ".join(repr(self.tokenizer.decode([stop])) for stop in self.stops)
+            cause = (
+                f"the tokens do not end in one that generation stops on ({names}). Append one, or set `eos_token` to "
+                "the token that ends a turn."
+            )
+        yield Fault("eos_not_trained", cause)
