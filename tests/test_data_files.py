@@ -205,9 +205,9 @@ def test_sft_trains_and_evaluates_on_files(write, tmp_path, streaming):
         "steps",
         *files,
     )
-    model, tokenizer = load()
+    initial, tokenizer = load()
     for actual, model in [
-        (logs[0]["loss"], model),
+        (logs[0]["loss"], initial),
         (logs[1]["eval_loss"], AutoModelForCausalLM.from_pretrained(tmp_path / "out")),
     ]:
         total = sum(text_logp(model, tokenizer, row["prompt"], row["completion"] + EOS) for row in ROWS)

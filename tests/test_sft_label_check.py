@@ -130,7 +130,7 @@ def test_a_collator_that_masks_eos_with_the_padding():
     collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
     rows = [{"prompt": "ab", "completion": "cd"}, {"prompt": "a", "completion": "bcd"}]
     trainer = trainer_for(rows, tokenizer=tokenizer, trainer_kwargs={"data_collator": collator})
-    assert found(trainer) == {"eos_not_trained": [0, 1], "prompt_trained": [0]}
+    assert found(trainer) == {"eos_not_trained": [0, 1], "prompt_trained": [0, 1]}
 
 
 def test_a_sorting_collator_that_labels_its_padding():
@@ -257,6 +257,7 @@ def test_two_processes_print_once_and_both_stop():
 
 
 if __name__ == "__main__":
+    checkpoint()
     with pytest.raises(LabelCheckError):
         trainer_for([{"input_ids": [1, 20, 21]}], check_dataset_labels=True).train()
     sys.stdout.write("<stopped>")

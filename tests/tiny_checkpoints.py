@@ -91,9 +91,17 @@ def _vision_checkpoint(model_type, tokenizer, text_config):
     return transformers.AutoModelForImageTextToText.from_config(config), processor
 
 
-@functools.cache
 def checkpoint(model_type="llama", **config):
-    """Return the folder of a tiny checkpoint, with its tokenizer or processor. It is the same in every process."""
+    """
+    Return the folder of a tiny checkpoint, with its tokenizer or processor. It is the same in every process.
+
+    In a distributed run, call it before making any training arguments: from then on only the main process can save.
+    """
+    return _build(model_type, **config)
+
+
+@functools.cache
+def _build(model_type, **config):
     tokenizer = _tokenizer(vision=model_type in VISION_MODELS)
     ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("pad", "bos", "eos")}
     config = {key: list(value) if isinstance(value, tuple) else value for key, value in config.items()}

@@ -1,0 +1,154 @@
+"""The collator's batch, laid out so that any of its rows can be generated from, extended and scored."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from accelerate.utils import extract_model_from_parallel, is_peft_model
+from torch import Tensor, nn
+
+
+def plain_model(model: Any) -> Any:
+    """Return the transformers model inside any distributed or PEFT wrapper."""
+    model = extract_model_from_parallel(model, keep_torch_compile=False)
+    return model.get_base_model() if is_peft_model(model) else model
+
+
+def backbone(model: Any) -> Any:
+    model = plain_model(model)
+    return getattr(model, model.base_model_prefix, model)
+
+
+def input_names(module: nn.Module) -> set[str]:
+    """The inputs that `module.forward` takes by name."""
+    parameters = inspect.signature(module.forward).parameters.values()
+    return {p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)} - {"labels"}
+
+
+@dataclass
+class Batch:
+    """
+    Prompts that are padded on the left, followed by responses that are padded on the right.
+
+    Args:
+        tokens (`dict[str, Tensor]`):
+            The inputs of shape `(rows, length)`: `input_ids`, `attention_mask` and whatever else has a value per token.
+        extras (`dict[str, tuple[Any, Tensor | None]]`):
+            Each other input, with the row that owns each entry of its first dimension (`None` if all rows share it).
+        response_width (`int`):
+            How many of the last columns hold responses.
+    """
+
+    tokens: dict[str, Tensor]
+    extras: dict[str, tuple[Any, Tensor | None]]
+    response_width: int = 0
+
+    def __len__(self) -> int:
+        return len(self.tokens["input_ids"])
+
+    @property
+    def response_start(self) -> int:
+        return self.tokens["input_ids"].size(1) - self.response_width
+
+    @property
+    def responses(self) -> Tensor:
+        return self.tokens["input_ids"][:, self.response_start :]
+
+    @property
+    def response_mask(self) -> Tensor:
+        return self.tokens["attention_mask"][:, self.response_start :].bool()
+
+    def unpadded(self) -> tuple[list[list[int]], list[list[int]]]:
+        """Return the token ids of each prompt, and those of each response."""
+        ids, mask, start = (
+            self.tokens["input_ids"].cpu(),
+            self.tokens["attention_mask"].bool().cpu(),
+            self.response_start,
+        )
+        prompts = [row[:start][keep[:start]].tolist() for row, keep in zip(ids, mask, strict=True)]
+        return prompts, [row[start:][keep[start:]].tolist() for row, keep in zip(ids, mask, strict=True)]
+
+    def select(self, rows: Tensor) -> "Batch":
+        """Return these rows, without the columns on the left that are padding in all of them."""
+        start = int(self.tokens["attention_mask"][rows].any(0).int().argmax())
+        extras: dict[str, tuple[Any, Tensor | None]] = {}
+        for key, (value, owners) in self.extras.items():
+            if owners is None:
+                extras[key] = (value, None)
+                continue
+            new_owners, entries = (rows.cpu()[:, None] == owners).nonzero(as_tuple=True)
+            if len(entries):
+                extras[key] = (
+                    value[entries] if isinstance(value, Tensor) else [value[i] for i in entries],
+                    new_owners,
+                )
+        return Batch({key: value[rows, start:] for key, value in self.tokens.items()}, extras, self.response_width)
+
+    def with_responses(self, responses: Tensor, mask: Tensor) -> "Batch":
+        """Append the responses, and carry on the other per-token inputs as `generate` does."""
+        tails = {key: value[:, -1:].expand_as(responses) for key, value in self.tokens.items()}
+        tails |= {"input_ids": responses, "attention_mask": mask, "mm_token_type_ids": torch.zeros_like(responses)}
+        if "position_ids" in tails:
+            tails["position_ids"] = tails["position_ids"] + mask.cumsum(1)
+        tokens = {key: torch.cat([value, tails[key].to(value.dtype)], dim=1) for key, value in self.tokens.items()}
+        return replace(self, tokens=tokens, response_width=responses.size(1))
+
+    def inputs(self) -> dict[str, Any]:
+        return self.tokens | {key: value for key, (value, _) in self.extras.items()}
+
+    def inputs_for(self, model: Any) -> dict[str, Any]:
+        """The arguments of a forward pass through `model` or its backbone."""
+        inputs, inner = self.inputs() | {"use_cache": False}, backbone(model)
+        # Models with multimodal rotary positions work them out from the mask and the image grids
+        if "position_ids" not in inputs and not hasattr(inner, "get_rope_index"):
+            inputs["position_ids"] = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(inner.forward).parameters.values())
+        return {key: value for key, value in inputs.items() if takes_any or key in input_names(inner)}
+
+
+def _media_owners(inputs: Mapping[str, Any], config: Any) -> dict[str, Tensor]:
+    """Work out which row owns each patch or image of a tensor that lists those of all rows."""
+    owners = {}
+    for kind, pixels in (("image", "pixel_values"), ("video", "pixel_values_videos")):
+        token_id = getattr(config, f"{kind}_token_id", None)
+        if token_id is None or pixels not in inputs:
+            continue
+        token_rows = ((inputs["input_ids"] == token_id) & inputs["attention_mask"].bool()).nonzero()[:, 0].cpu()
+        if (grid := inputs.get(f"{kind}_grid_thw")) is not None:
+            sizes = grid.prod(1).cpu()
+        elif inputs[pixels].ndim == 4 and "image_sizes" not in inputs:  # images of one size
+            sizes = torch.ones(len(inputs[pixels]), dtype=torch.long)
+        else:
+            continue
+        rows = token_rows[(sizes.cumsum(0) - sizes) * len(token_rows) // sizes.sum()]
+        owners |= {f"{kind}_grid_thw": rows, pixels: rows.repeat_interleave(sizes)}
+        if kind == "video":
+            owners["second_per_grid_ts"] = rows
+    return owners
+
+
+def prompt_batch(inputs: Mapping[str, Any], config: Any) -> Batch:
+    """Move the padding of the model's `inputs` to the left, wherever the collator put it."""
+    mask = inputs["attention_mask"].long()
+    order = mask.argsort(dim=1, stable=True)
+    owners = _media_owners(inputs, config)
+    tokens, extras = {}, {}
+    for key, value in {**inputs, "attention_mask": mask}.items():
+        if key in owners:
+            extras[key] = (value, owners.get(key))
+        elif isinstance(value, Tensor) and value.shape == mask.shape and key != "image_sizes":
+            tokens[key] = value.gather(1, order)
+        elif not isinstance(value, Tensor | list) or (isinstance(value, Tensor) and value.ndim == 0):
+            extras[key] = (value, None)
+        elif len(value) == len(mask):
+            extras[key] = (value, torch.arange(len(mask)))
+        else:
+            raise ValueError(
+                f"The collator's `{key}` has {len(value)} entries for {len(mask)} rows, so it cannot be split into "
+                "minibatches. Give it one entry for each row."
+            )
+    # The pad id may be any number, such as an image token's or one that has no embedding
+    tokens["input_ids"] = tokens["input_ids"].masked_fill(tokens["attention_mask"] == 0, 0)
+    return Batch(tokens, extras)

@@ -1,0 +1,150 @@
+"""
+Save and resume PPO.
+
+A checkpoint is the policy, in the usual layout, the critic in `value_model/`, and the trainer's usual state files. It is
+written under another name and then renamed, so that a folder named `checkpoint-N` is always whole.
+"""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from accelerate.utils import is_peft_model
+from transformers import PreTrainedModel
+from transformers.integrations.deepspeed import deepspeed_load_checkpoint
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_callback import ExportableState
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
+from transformers.utils import SAFE_WEIGHTS_NAME
+
+
+CRITIC = "value_model"
+
+
+def _save_critic(trainer: Any, folder: Path) -> None:
+    critic, weights = trainer.value_model, trainer.gathered_weights("value_model")
+    if not trainer.args.should_save:
+        return
+    if isinstance(critic, PreTrainedModel) or is_peft_model(critic):
+        critic.save_pretrained(folder, state_dict=weights)
+    else:
+        folder.mkdir()
+        copies = {name: weight.contiguous().clone() for name, weight in (weights or critic.state_dict()).items()}
+        safetensors.torch.save_file(copies, folder / SAFE_WEIGHTS_NAME)
+
+
+def _save_state(trainer: Any, folder: Path) -> None:
+    state = trainer.state
+    callbacks = [
+        item for item in (*trainer.callback_handler.callbacks, trainer.control) if isinstance(item, ExportableState)
+    ]
+    state.stateful_callbacks = type(state)(stateful_callbacks=callbacks).stateful_callbacks
+    state.save_to_json(str(folder / TRAINER_STATE_NAME))
+
+
+def _discard(folder: Path) -> None:
+    trash = folder.with_name(f"tmp-old-{folder.name}")
+    shutil.rmtree(trash, ignore_errors=True)
+    shutil.rmtree(folder.rename(trash))
+
+
+def _rotate(root: Path, limit: int | None, keep: set[Path]) -> None:
+    folders = [path for path in root.glob(f"{PREFIX_CHECKPOINT_DIR}-*") if path.name.rpartition("-")[2].isdigit()]
+    folders.sort(key=lambda path: (path.stat().st_mtime_ns, int(path.name.rpartition("-")[2])))
+    for folder in [path for path in folders if path not in keep][: max(len(folders) - limit, 0) if limit else 0]:
+        _discard(folder)
+
+
+def save_checkpoint(trainer: Any) -> None:
+    args, state, root = trainer.args, trainer.state, Path(trainer.args.output_dir)
+    final = root / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
+    partial, replaced = root / f"tmp-{final.name}", root / f"tmp-replaced-{final.name}"
+    if args.should_save:
+        for leftover in root.glob(f"tmp-*{PREFIX_CHECKPOINT_DIR}-*"):
+            shutil.rmtree(leftover)
+        partial.mkdir(parents=True)
+    trainer.accelerator.wait_for_everyone()
+
+    trainer.save_model(str(partial), _internal_call=True)
+    _save_critic(trainer, partial / CRITIC)
+    if not args.save_only_model:
+        trainer._save_optimizer_and_scheduler(str(partial))
+        trainer._save_scaler(str(partial))
+        trainer._save_rng_state(str(partial))
+    if state.best_global_step == state.global_step:
+        state.best_model_checkpoint = str(final)
+    trainer.accelerator.wait_for_everyone()
+
+    if args.should_save:
+        _save_state(trainer, partial)
+        if final.exists():
+            final.rename(replaced)
+        partial.rename(final)
+        shutil.rmtree(replaced, ignore_errors=True)
+        _rotate(root, args.save_total_limit, {final, Path(state.best_model_checkpoint or final)})
+    trainer.accelerator.wait_for_everyone()
+    if args.push_to_hub:
+        trainer._push_from_checkpoint(str(final))
+
+
+def _load_model(model: Any, folder: Path) -> None:
+    if is_peft_model(model):
+        from peft import load_peft_weights, set_peft_model_state_dict
+
+        for name in model.peft_config:
+            if (path := folder if name == "default" else folder / name).is_dir():
+                set_peft_model_state_dict(model, load_peft_weights(str(path), device="cpu"), adapter_name=name)
+        return
+    weights = {}
+    for path in folder.glob("model*.safetensors"):
+        weights |= safetensors.torch.load_file(path)
+    own = model.state_dict()
+    loaded = {own[name].data_ptr() for name in weights if name in own}  # a tied weight is saved once
+    if isinstance(model, PreTrainedModel) and any(weight.data_ptr() not in loaded for weight in own.values()):
+        # Some architectures are saved under older names, which only `from_pretrained` translates
+        copy, report = type(model).from_pretrained(folder, dtype=model.dtype, output_loading_info=True)
+        if report["missing_keys"]:
+            raise ValueError(f"{folder} does not hold this model: it lacks {sorted(report['missing_keys'])[:3]}.")
+        weights = copy.state_dict()
+    model.load_state_dict(weights, strict=not isinstance(model, PreTrainedModel))
+
+
+def load_weights(trainer: Any, folder: str | Path) -> None:
+    if trainer.is_deepspeed_enabled:
+        deepspeed_load_checkpoint(trainer.model_wrapped, str(folder))
+    elif trainer.is_fsdp_enabled:
+        trainer._load_from_checkpoint(str(folder), trainer.model_wrapped)
+    else:
+        with torch.random.fork_rng():
+            _load_model(trainer.policy_model, Path(folder))
+            _load_model(trainer.value_model, Path(folder, CRITIC))
+
+
+def resume(trainer: Any, checkpoint: str | Path | bool) -> None:
+    """Put the trainer where it was when it wrote `checkpoint`, or its last checkpoint if that is `True`."""
+    if isinstance(checkpoint, bool):
+        root = trainer.args.output_dir
+        checkpoint = get_last_checkpoint(root)
+        if checkpoint is None:
+            raise ValueError(f"There is no checkpoint in {root} to resume from.")
+    folder = Path(checkpoint)
+    if missing := [name for name in (TRAINER_STATE_NAME, CRITIC, "scheduler.pt") if not (folder / name).exists()]:
+        raise ValueError(
+            f"Cannot resume from {folder}: it lacks {', '.join(missing)}. Checkpoints from trl 1.12.0 have no critic, "
+            "and those saved with `save_only_model` no optimizer. Load it as the policy of a new run instead."
+        )
+    load_weights(trainer, folder)
+    trainer._load_optimizer_and_scheduler(str(folder))
+    trainer._load_scaler(str(folder))
+    ranks = {
+        "is_local_process_zero": trainer.is_local_process_zero(),
+        "is_world_process_zero": trainer.is_world_process_zero(),
+    }
+    trainer.state = type(trainer.state)(
+        **json.loads((folder / TRAINER_STATE_NAME).read_text(encoding="utf-8")) | ranks
+    )
+    trainer._load_callback_state()
+    trainer._load_rng_state(str(folder))

@@ -1,0 +1,73 @@
+"""Sample responses, and read the value and reward models. Masks come from the batch, never from the pad id."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from ...trainer.isolation import generating
+from .batches import Batch, backbone, input_names, plain_model, prompt_batch
+
+
+def _generation_config(trainer: Any, greedy: bool) -> GenerationConfig:
+    config = plain_model(trainer.policy_model).config
+    # A sampled placeholder would have no image behind it
+    placeholders = [getattr(config, f"{kind}_token_id", None) for kind in ("image", "video")]
+    sampling = {} if greedy else {"do_sample": True, "temperature": trainer.temperature, "top_k": 0, "top_p": 1.0}
+    return GenerationConfig(
+        max_new_tokens=trainer.args.response_length,
+        eos_token_id=trainer.stop_token_id,
+        pad_token_id=trainer.stop_token_id or 0,
+        suppress_tokens=[token_id for token_id in placeholders if token_id is not None] or None,
+        use_cache=True,
+        **sampling,
+    )
+
+
+def response_mask(responses: Tensor, stop_token_id: int | None) -> Tensor:
+    """True up to and including each row's first stop token."""
+    if stop_token_id is None:
+        return torch.ones_like(responses, dtype=torch.bool)
+    is_stop = (responses == stop_token_id).long()
+    return is_stop.cumsum(1) - is_stop == 0
+
+
+def roll_out(trainer: Any, inputs: dict[str, Any], greedy: bool = False) -> Batch:
+    """Return the collated prompts in `inputs`, each followed by a response from the policy."""
+    args, policy, config = trainer.args, trainer.policy_model, _generation_config(trainer, greedy)
+    if not inputs["attention_mask"].any(1).all():
+        raise ValueError("A prompt has no tokens, so there is nothing to generate from. Remove the empty rows.")
+    inputs = {key: value.to(args.device) if isinstance(value, Tensor) else value for key, value in inputs.items()}
+    prompts = prompt_batch(inputs, plain_model(policy).config)
+    names = input_names(plain_model(policy)) | {"input_ids", "attention_mask"}
+
+    responses = prompts.tokens["input_ids"].new_full((len(prompts), args.response_length), config.pad_token_id)
+    with generating(trainer, policy, config, args.ds3_gather_for_generation), trainer.accelerator.autocast():
+        for rows in torch.arange(len(prompts)).split(args.local_rollout_forward_batch_size):
+            part = prompts.select(rows)
+            kwargs = {key: value for key, value in part.inputs().items() if key in names}
+            output = policy.generate(**kwargs, generation_config=config)[:, part.response_start :]
+            responses[rows, : output.size(1)] = output
+    mask = response_mask(responses, trainer.stop_token_id)
+    width = int(mask.sum(1).max())
+    return prompts.with_responses(responses[:, :width], mask[:, :width])
+
+
+def _token_scores(model: Any, batch: Batch) -> Tensor:
+    """The output of `model.score` at the last prompt token and at each response token: `(rows, width + 1)`."""
+    hidden = backbone(model)(**batch.inputs_for(model)).last_hidden_state
+    scores = plain_model(model).score(hidden[:, -batch.response_width - 1 :])
+    if scores.size(-1) != 1:
+        raise ValueError(f"A value or reward model must give one number, not {scores.size(-1)}. Use `num_labels=1`.")
+    return scores.squeeze(-1).float()
+
+
+def response_values(value_model: Any, batch: Batch) -> Tensor:
+    """The value of the state before each response token, and 0 on padding: `(rows, width)`."""
+    return _token_scores(value_model, batch)[:, :-1].masked_fill(~batch.response_mask, 0)
+
+
+def model_scores(reward_model: Any, batch: Batch) -> Tensor:
+    """The reward model's output at the last token of each response: `(rows,)`."""
+    return _token_scores(reward_model, batch).gather(1, batch.response_mask.sum(1, keepdim=True)).squeeze(1)
