@@ -1,0 +1,260 @@
+import random
+
+import pytest
+import torch
+from datasets import Dataset
+from transformers import AutoConfig
+
+from trl import DPOConfig, DPOTrainer
+
+from .tiny_checkpoints import (
+    EOS,
+    IMAGE,
+    VIDEO,
+    VISION_MODELS,
+    arguments,
+    assistant,
+    chat_prompt,
+    checkpoint,
+    image,
+    load,
+    run_two_processes,
+    text_logp,
+    token_logps,
+    user,
+)
+
+
+SKIP = {"dataset_kwargs": {"skip_prepare_dataset": True}}
+LAYERS = ("sliding_attention", "full_attention")
+MODELS = {
+    "llama": {},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 4, "layer_types": LAYERS},
+    "qwen3": {"head_dim": 8},
+    "mistral": {"sliding_window": 5},
+    "gemma": {"head_dim": 8},
+    "gemma2": {"head_dim": 8, "sliding_window": 4, "attn_logit_softcapping": 0.2, "final_logit_softcapping": 3.0},
+    "gemma3_text": {"head_dim": 8, "sliding_window": 4, "layer_types": LAYERS},
+}
+LOSSES = ["sigmoid", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "aot", "aot_unpaired"]
+LOSSES += ["apo_zero", "apo_down", "discopop", "sft", "sigmoid_norm", "udpo"]
+
+
+def rows_of(lengths, seed=0, tokens=range(10, 250)):
+    rng = random.Random(seed)
+    keys = ("prompt_ids", "chosen_ids", "rejected_ids")
+    return [{key: rng.choices(tokens, k=length) for key, length in zip(keys, row, strict=True)} for row in lengths]
+
+
+ROWS = rows_of([(12, 3, 7), (2, 9, 1), (20, 2, 2), (5, 1, 4)])
+
+
+def trainer_for(rows=ROWS, model=None, trainer_kwargs=None, **kwargs):
+    options = {
+        "prefix_sharing": True,
+        "max_steps": 2,
+        "per_device_train_batch_size": 2,
+        "optim": "sgd",
+        "learning_rate": 0.01,
+    }
+    dataset = Dataset.from_list(rows)
+    return DPOTrainer(
+        model or checkpoint(),
+        None,
+        DPOConfig(**arguments(**options | kwargs)),
+        train_dataset=dataset,
+        eval_dataset=dataset,
+        **trainer_kwargs or {},
+    )
+
+
+def first_batch(trainer):
+    return next(iter(trainer.get_eval_dataloader()))
+
+
+def assert_same_training(*args, **kwargs):
+    shared, default = (trainer_for(*args, prefix_sharing=sharing, **kwargs) for sharing in (True, False))
+    heights = []
+    shared.model.get_input_embeddings().register_forward_pre_hook(lambda module, args: heights.append(len(args[0])))
+    for trainer in (shared, default):
+        trainer.train()
+        trainer.evaluate()
+    for ours, theirs in zip(shared.state.log_history, default.state.log_history, strict=True):
+        keys = [
+            key
+            for key in theirs
+            if not any(word in key for word in ("runtime", "second", "time", "flos", "accuracies"))
+        ]
+        assert {key: ours[key] for key in keys} == pytest.approx(
+            {key: theirs[key] for key in keys}, abs=2e-3, rel=2e-3
+        )
+    for ours, theirs in zip(shared.model.parameters(), default.model.parameters(), strict=True):
+        torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-4)
+    return set(heights)
+
+
+def assert_equals_plain_model(trainer, plain, rows, tolerance=1e-3):
+    """Compare the `sft` loss, its gradients, and the rejected log-probs with one unpadded row at a time."""
+    chosen, rejected = (
+        [token_logps(plain, {"input_ids": [row["prompt_ids"] + row[key]]}, len(row[key])) for row in rows]
+        for key in ("chosen_ids", "rejected_ids")
+    )
+    (-torch.cat(chosen).mean()).backward()
+    batch = first_batch(trainer)
+    trainer.model.gradient_checkpointing_enable({"use_reentrant": False})
+    with trainer.accelerator.autocast():
+        trainer.compute_loss(trainer.model.train(), batch).backward()
+    ours, theirs = (
+        torch.cat([weight.grad.cpu().flatten() for weight in model.parameters()]) for model in (trainer.model, plain)
+    )
+    assert (ours - theirs).norm() < tolerance * theirs.norm()
+    actual = trainer.compute_ref_log_probs(trainer.ref_model, batch)[1]
+    assert actual.tolist() == pytest.approx(
+        [logps.sum().item() for logps in rejected], abs=tolerance, rel=tolerance / 5
+    )
+
+
+@pytest.mark.parametrize("model_type", MODELS)
+@pytest.mark.parametrize("bf16", [False, True])
+def test_architectures(model_type, bf16):
+    attention = {"attn_implementation": "eager"} if model_type == "gemma2" else {}
+    path, (plain, tokenizer) = checkpoint(model_type, **MODELS[model_type]), load(model_type, **MODELS[model_type])
+    plain.set_attn_implementation("eager")
+    options = {"loss_type": "sft", "bf16": bf16, "model_init_kwargs": attention}
+    trainer = trainer_for(model=path, trainer_kwargs={"processing_class": tokenizer}, **options)
+    assert_equals_plain_model(trainer, plain, ROWS, tolerance=0.1 if bf16 else 1e-3)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_lengths(seed):
+    rng = random.Random(seed)
+    lengths = [
+        [rng.choice(choices) for choices in ([0, 0, 1, 2, 15], [1, 1, 2, 11], [1, 1, 3, 14])]
+        for _ in range(rng.randint(0, 5))
+    ]
+    rows = rows_of([(3, 2, 1), *lengths], seed, tokens=[10, 11])  # with two tokens, answers often start alike
+    assert_equals_plain_model(trainer_for(rows, loss_type="sft"), load()[0], rows)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"loss_type": LOSSES, "label_smoothing": 0.1},
+        {"ld_alpha": 0.3, "use_weighting": True, "f_divergence_type": "js_divergence"},
+        {"max_length": 14, "gradient_accumulation_steps": 2, "pad_to_multiple_of": 8},
+        {"max_length": 8, "truncation_mode": "keep_end", "gradient_checkpointing": False},
+        {"precompute_ref_log_probs": True, "ld_alpha": 0.5, "gradient_checkpointing_kwargs": {"use_reentrant": True}},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_options(options):
+    assert assert_same_training(**options) == {1}
+
+
+def test_lora():
+    peft_config = pytest.importorskip("peft").LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")
+    assert assert_same_training(trainer_kwargs={"peft_config": peft_config}) == {1}
+
+
+@pytest.mark.parametrize("kind, height", [("left", 1), ("hole", 4), ("unknown input", 4)])
+def test_a_custom_collators_batches(kind, height, caplog):
+    def collator(rows):
+        parts = [(row["prompt_ids"], row[key]) for key in ("chosen_ids", "rejected_ids") for row in rows]
+        ids = torch.tensor([[0] * (30 - len(a + b)) + a + b for a, b in parts])
+        completion = torch.tensor([[0] * (30 - len(b)) + [1] * len(b) for _, b in parts])
+        if kind == "hole":
+            ids[0, -2] = completion[0, -2] = 0
+        extra = {"logits_to_keep": 0} if kind == "unknown input" else {}
+        return {"input_ids": ids, "attention_mask": (ids != 0).long(), "completion_mask": completion, **extra}
+
+    assert assert_same_training(trainer_kwargs={"data_collator": collator}, per_device_eval_batch_size=2, **SKIP) == {
+        height
+    }
+    assert ("`prefix_sharing` is skipped" in caplog.text) == (height > 1)
+
+
+def test_a_prompt_is_run_once_without_padding():
+    trainer, shapes = trainer_for(ROWS[:1], pad_to_multiple_of=64), []
+    for model in (trainer.model, trainer.ref_model):
+        model.model.layers[0].register_forward_pre_hook(lambda module, args: shapes.append(args[0].shape[:2]))
+    trainer.evaluate()
+    assert shapes == [(1, 11 + 3 + 7)] * 2
+
+
+@pytest.mark.parametrize("model_type", VISION_MODELS)
+def test_images_are_encoded_once(model_type):
+    frames = [image(seed=seed) for seed in range(4)]
+    media = [{"images": [image(84, 56), image(seed=1)]}, {}, {"images": [image(seed=2)]}, {"videos": [frames]}]
+    answers = {"chosen": assistant("cat"), "rejected": assistant("a dog")}
+    rows = [{"prompt": user("?"), "images": None, "videos": None} | answers | item for item in media]
+    assert assert_same_training(rows, checkpoint(model_type)) == {1}
+
+    trainer, patches = trainer_for(rows, checkpoint(model_type)), []
+    trainer.model.model.visual.patch_embed.register_forward_pre_hook(lambda module, args: patches.append(len(args[0])))
+    actual = trainer.compute_ref_log_probs(trainer.model, first_batch(trainer))[1]
+    prompts = [chat_prompt(text + "?") for text in (IMAGE * 2, "", IMAGE, VIDEO)]
+    expected = [
+        text_logp(*load(model_type), prompt, f"a dog{EOS}\n", **item)
+        for prompt, item in zip(prompts, media, strict=True)
+    ]
+    assert actual.tolist() == pytest.approx(expected, abs=1e-2) and patches == [24 + 16 + 16, 32]
+
+
+def test_different_pixels_behind_the_same_tokens_are_not_shared():
+    model, processor = load("qwen2_vl")
+    pictures = [image(), image()]
+    pictures[1].paste(0, (20, 20, 30, 30))
+    batch = processor(text=[IMAGE + "cat"] * 2, images=pictures, return_tensors="pt")
+    batch = {**batch, "completion_mask": (torch.arange(9) >= 6).long().expand(2, -1)}
+    trainer = trainer_for(model=checkpoint("qwen2_vl"))
+    actual = torch.cat(trainer.compute_ref_log_probs(trainer.model, trainer._prepare_inputs(batch)))
+    assert actual.tolist() == pytest.approx(
+        [text_logp(model, processor, IMAGE, "cat", images=[item]) for item in pictures], abs=2e-3
+    )
+
+
+def test_generation_and_saving_are_unaffected(tmp_path):
+    trainer = trainer_for(learning_rate=0.0)
+    trainer.train()
+    trainer.save_model(tmp_path)
+    ids, plain = torch.tensor([[1, 20, 30]]), load()[0]
+    assert (
+        trainer.model.eval().generate(ids.to(trainer.model.device), max_new_tokens=5).tolist()
+        == plain.generate(ids, max_new_tokens=5).tolist()
+    )
+    assert "shared" not in AutoConfig.from_pretrained(tmp_path).to_json_string(use_diff=False)
+
+
+@pytest.mark.parametrize(
+    "model_type, config, options, message",
+    [
+        ("lfm2", {"layer_types": ("conv", "full_attention")}, {}, "conv"),
+        ("mixtral", {"num_local_experts": 2}, {}, "router"),
+        ("gptj", {"rotary_dim": 4}, {}, "attention"),
+        ("gpt_oss", {"num_local_experts": 4, "head_dim": 8}, {"router_aux_loss_coef": 0.0}, "sinks"),
+        ("llama", {}, {"neftune_noise_alpha": 5.0}, "NEFTune"),
+    ],
+)
+def test_what_cannot_be_exact_is_refused(model_type, config, options, message):
+    with pytest.raises(ValueError, match=f"would not be exact.*{message}"):
+        trainer_for(model=checkpoint(model_type, **config), trainer_kwargs={"processing_class": load()[1]}, **options)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_gpu_uses_flash_attention_and_no_layer_waits_for_the_device():
+    trainer = trainer_for(bf16=True)
+    layers = trainer.model.model.layers
+    layers[0].register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("error"))
+    layers[-1].register_forward_hook(lambda *_: torch.cuda.set_sync_debug_mode("default"), always_call=True)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        trainer.compute_ref_log_probs(trainer.model, first_batch(trainer))
+    assert [event.name for event in profile.events()].count("aten::_flash_attention_forward") == len(layers)
+
+
+def test_two_processes():
+    run_two_processes(__name__)
+
+
+if __name__ == "__main__":
+    checkpoint()
+    assert assert_same_training(ROWS * 2, gradient_accumulation_steps=2) == {1}
