@@ -230,7 +230,7 @@ def test_generation_and_saving_are_unaffected(tmp_path):
     [
         ("lfm2", {"layer_types": ("conv", "full_attention")}, {}, "conv"),
         ("mixtral", {"num_local_experts": 2}, {}, "router"),
-        ("gptj", {"rotary_dim": 4}, {}, "attention"),
+        ("bloom", {}, {}, "attention"),
         ("gpt_oss", {"num_local_experts": 4, "head_dim": 8}, {"router_aux_loss_coef": 0.0}, "sinks"),
         ("llama", {}, {"neftune_noise_alpha": 5.0}, "NEFTune"),
     ],

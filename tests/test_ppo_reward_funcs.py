@@ -18,7 +18,7 @@ def scorer():
 
 def trainer_for(reward_funcs, prompts=QUESTIONS, reward_model=None, **kwargs):
     options = {"per_device_train_batch_size": 4, "max_steps": 1, "response_length": 4, "num_sample_generations": 0}
-    dataset = Dataset.from_dict({"prompt": prompts, "bonus": [0, 1, 2, 3]})
+    dataset = Dataset.from_dict({"prompt": prompts, "bonus": range(len(prompts))})
     policy, tokenizer = load()
     args = PPOConfig(**arguments(**options | kwargs))
     return PPOTrainer(args, tokenizer, policy, None, reward_model, dataset, scorer(), reward_funcs=reward_funcs)
@@ -65,7 +65,9 @@ def test_the_reward_rises():
     def ascii_share(completions, **kwargs):
         return [sum(character.isascii() for character in text) / 4 for text in completions]
 
-    trainer = trainer_for(ascii_share, max_steps=25, learning_rate=3e-3, kl_coef=0.0, temperature=1.0)
+    trainer = trainer_for(
+        ascii_share, QUESTIONS * 16, per_device_train_batch_size=64, max_steps=20, learning_rate=3e-3
+    )
     trainer.train()
     scores = logged(trainer, "objective/scores")
     assert sum(scores[-8:]) / 8 > sum(scores[:4]) / 4 + 0.15
