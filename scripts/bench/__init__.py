@@ -1,0 +1,1 @@
+"""Benchmarks of the fork against unpatched releases. See docs/benchmarks.md."""

@@ -1,0 +1,26 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: venv demo test lint
+
+venv: $(VENV)/.installed
+
+$(VENV)/.installed: requirements-dev.txt setup.py pyproject.toml trl_fork/upstream.toml | trl_fork/vendor
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -r requirements-dev.txt -e ".[peft,vlm,video,generation-metrics]"
+	touch $@
+
+trl_fork/vendor:
+	$(PYTHON) -m scripts.series apply
+
+demo: venv | trl_fork/vendor
+	$(BIN)/python examples/demo.py
+
+test: venv | trl_fork/vendor
+	$(BIN)/python -m pytest
+
+lint: venv | trl_fork/vendor
+	$(BIN)/python -m ruff check .
+	$(BIN)/python -m ruff format --check .
+	$(BIN)/python -m scripts.typecheck

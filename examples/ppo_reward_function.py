@@ -1,0 +1,79 @@
+"""
+PPO with a reward function and no reward model: teach a real model to finish its answer within 16 tokens.
+
+    python examples/ppo_reward_function.py [--model MODEL] [--updates N]
+
+It writes the reward curve to out/ppo/reward.png.
+"""
+
+import argparse
+from typing import Any
+
+import matplotlib.pyplot as plt
+import torch
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+from trl.experimental.ppo import PPOConfig, PPOTrainer
+
+
+THINGS = "cat dog horse whale piano guitar bicycle train river volcano library bakery cloud comet lemon ladder".split()
+LIMIT = 16
+
+
+def brevity(completions: list[Any], completion_ids: list[list[int]], **kwargs: Any) -> list[float]:
+    """1 for a whole sentence of three words or more that ends before the limit."""
+    texts = [completion[0]["content"].strip() for completion in completions]
+    return [
+        float(len(ids) < LIMIT and text.endswith(".") and len(text.split()) >= 3)
+        for text, ids in zip(texts, completion_ids, strict=True)
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--updates", type=int, default=16)
+    options = parser.parse_args()
+
+    system = {"role": "system", "content": "Answer in a few words."}
+    prompts = [[system, {"role": "user", "content": f"What is a {thing}?"}] for thing in THINGS]
+    args = PPOConfig(
+        "out/ppo",
+        max_steps=options.updates,
+        per_device_train_batch_size=16,
+        num_ppo_epochs=1,
+        learning_rate=2e-5,
+        kl_coef=0.02,
+        response_length=LIMIT,
+        stop_token="eos",
+        bf16=torch.cuda.is_available(),
+        gradient_checkpointing=False,
+        num_sample_generations=2,
+        save_strategy="no",
+        report_to="none",
+    )
+    critic = AutoModelForSequenceClassification.from_pretrained(options.model, num_labels=1, dtype=torch.float32)
+    torch.nn.init.zeros_(critic.score.weight)  # random values would drown out the first rewards
+    dataset = Dataset.from_dict({"prompt": prompts})
+    trainer = PPOTrainer(
+        args,
+        AutoTokenizer.from_pretrained(options.model),
+        AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32),
+        value_model=critic,
+        reward_funcs=[brevity],
+        train_dataset=dataset,
+        eval_dataset=dataset.select(range(4)),
+    )
+    trainer.train()
+
+    scores = [entry["objective/scores"] for entry in trainer.state.log_history]
+    print("Mean reward of each update:", " ".join(f"{score:.2f}" for score in scores))
+    figure, axes = plt.subplots(figsize=(6, 3), layout="tight")
+    axes.plot(range(1, len(scores) + 1), scores, marker="o")
+    axes.set(xlabel="update", ylabel="mean reward", ylim=(-0.05, 1.05))
+    figure.savefig("out/ppo/reward.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+import pytest
+
+from .conftest import CLIP, DOUBLE
+
+
+CORE = "trl_fork/vendor/trl/core.py"
+
+
+def test_verify_proves_a_sound_series(fork):
+    fork.edit(CORE, "def unrelated():", "def unrelated(loud=False):")
+    fork.add_patch("Add an option", "option", "core.unrelated(loud=True)")
+    assert fork.series("verify").count("proved      000") == 3
+
+
+@pytest.mark.parametrize(
+    "new, assertion, cause",
+    [
+        ('return "1"', "core.unrelated()", "upstream has made the patch unnecessary"),
+        ('return "1"', "core.unrelated() == '1' and core.double(2) == 4", "fails with the patch"),
+        ('return "1"', "__import__('pytest').skip()", "skipped"),
+        ('return "1"', "core.unrelated() == '1' or core.unrelated(loud=True)", "missing name"),
+    ],
+)
+def test_verify_finds_an_unproved_patch(fork, new, assertion, cause):
+    fork.edit(CORE, 'return "one"', new)
+    fork.add_patch("Doubtful", "doubtful", assertion)
+    assert cause in fork.series("verify", "doubtful", fails=True)
+
+
+@pytest.fixture
+def clone(fork):
+    fork.git("clone", "--branch", "base", str(fork.vendor), "clone", cwd=fork.folder)
+    return fork.folder / "clone"
+
+
+def test_submit_makes_a_branch_and_leaves_the_checkout_alone(fork, clone):
+    (clone / "notes.txt").write_text("mine")
+    fork.series("submit", "2", "--into", clone)
+    (folder,) = (fork.root / "submit").iterdir()
+    assert len(list(folder.glob("*.patch"))) == 2 and DOUBLE in (folder / "PR.md").read_text()
+    assert fork.git("log", "--format=%s", folder.name, cwd=clone).splitlines() == [CLIP, DOUBLE, "trl 1.0"]
+    assert "Depends-On" not in fork.git("log", folder.name, cwd=clone)
+    assert "min(a, b)" in fork.git("show", f"{folder.name}:trl/bounds.py", cwd=clone)
+    assert fork.git("status", "--short", cwd=clone) == "?? notes.txt\n"
+    assert "already has the branch" in fork.series("submit", "2", "--into", clone, fails=True)
+
+
+def test_submit_into_a_clone_that_has_moved_on(fork, clone):
+    (clone / "trl/core.py").write_text("")
+    fork.git("commit", "-am", "Rewrite", cwd=clone)
+    assert "`git am` of 0001" in fork.series("submit", "double", "--into", clone, fails=True)
+    assert (
+        "double" not in fork.git("branch", cwd=clone)
+        and len(fork.git("worktree", "list", cwd=clone).splitlines()) == 1
+    )
+
+
+@pytest.mark.parametrize(
+    "new, trailers, cause", [('return "1"', ["Forwarded: not-needed"], "not-needed"), ("print(1)", [], "T201")]
+)
+def test_submit_refuses(fork, new, trailers, cause):
+    fork.edit(CORE, 'return "one"', new)
+    fork.add_patch("Ours", "ours", "core", *trailers)
+    assert cause in fork.series("submit", "3", fails=True) and not (fork.root / "submit").exists()
