@@ -12,6 +12,7 @@ from scripts.series.project import COMMAND, Project
 
 
 os.environ |= dict.fromkeys(["HF_HUB_OFFLINE", "HF_DATASETS_DISABLE_PROGRESS_BARS", "TRL_EXPERIMENTAL_SILENCE"], "1")
+os.environ["USE_HUB_KERNELS"] = "0"  # on a GPU, transformers would download them
 
 
 def _problem(project):

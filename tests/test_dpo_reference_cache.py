@@ -28,5 +28,10 @@ def test_a_rerun_with_other_settings_starts_at_ln_2(build, first, second):
     assert build(**second).train().training_loss == pytest.approx(math.log(2), abs=1e-4)
 
 
-def test_the_same_settings_reuse_the_cache(build):
-    assert build().train_dataset.cache_files[-1] == build(learning_rate=0.1).train_dataset.cache_files[-1]
+def test_the_same_settings_reuse_the_cache(build, tmp_path):
+    build()
+    files = set(tmp_path.iterdir())
+    build(learning_rate=0.1)
+    assert set(tmp_path.iterdir()) == files
+    build(ld_alpha=0.5)
+    assert set(tmp_path.iterdir()) > files

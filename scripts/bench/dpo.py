@@ -46,7 +46,7 @@ def _model(name: str) -> tuple[Any, Any]:
         return model, transformers.AutoTokenizer.from_pretrained(SMOLLM)
     sizes = SIZES["large" if name.startswith("large") else "small"]
     heads = sizes["hidden_size"] // 64
-    text = sizes | {"num_attention_heads": heads, "num_key_value_heads": heads // 4, "pad_token_id": 0}
+    text: dict[str, Any] = sizes | {"num_attention_heads": heads, "num_key_value_heads": heads // 4, "pad_token_id": 0}
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         if not name.endswith("qwen2_vl"):
             return transformers.LlamaForCausalLM(transformers.LlamaConfig(**text)), load()[1]

@@ -20,7 +20,7 @@ def build(batch: int, accumulation: int, prompt: int, response: int, hidden: int
 
     # The release lacks two names that current transformers reads. Neither changes what it computes.
     if not hasattr(ppo_trainer.PolicyAndValueWrapper, "is_activation_checkpointing"):
-        ppo_trainer.PolicyAndValueWrapper.is_activation_checkpointing = False  # type: ignore[assignment, method-assign]
+        ppo_trainer.PolicyAndValueWrapper.is_activation_checkpointing = False  # type: ignore[assignment]
     sizes = {
         "hidden_size": hidden,
         "intermediate_size": 3 * hidden,

@@ -27,12 +27,12 @@ def require_pytest() -> None:
 
 def run_tests(tree: Path, tests: list[str], stop_at_first: bool = False) -> Outcome:
     (tree / "tests/__init__.py").touch()
-    environment = os.environ | {"PYTHONPATH": str(tree), "HF_HUB_OFFLINE": "1"}
+    environment = os.environ | {"PYTHONPATH": str(tree), "HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder) / "report.xml"
         # The fork's own pytest settings and conftest.py may lie above `tree`; an upstream checkout has neither
         options = ["-c", os.devnull, f"--rootdir={tree}", f"--confcutdir={tree}", "-p", "no:cacheprovider"]
-        options += ["--quiet", "--tb=short", "--disable-warnings", f"--junitxml={report}"]
+        options += ["--quiet", "--tb=short", "--show-capture=no", "--disable-warnings", f"--junitxml={report}"]
         options += ["--exitfirst"] if stop_at_first else []
         # Python takes a cached module for current if size and second match, as they can between two checkouts
         for cached in tree.rglob("*.pyc"):

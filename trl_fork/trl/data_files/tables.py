@@ -18,7 +18,7 @@ _LONGEST_CELL = 2**31 - 1
 def _records(source: Source, dialect: dict[str, Any]) -> Iterator[tuple[int, list[str]]]:
     """Yield each record that is not blank, with the line on which it starts."""
     csv.field_size_limit(_LONGEST_CELL)
-    reader = csv.reader(source.read_text(), **{"strict": True} | dialect)
+    reader = csv.reader(source.read_text(), **dict(dialect, strict=dialect.get("strict", True)))
     line = 1
     try:
         for cells in reader:

@@ -35,7 +35,7 @@ def generation_config(trainer: Any) -> GenerationConfig:
         raise ValueError("`num_return_sequences` in `generation_kwargs` must be 1: each row is scored once.")
     stops = stop_token_ids(trainer.model, tokenizer)
     pad_token_id = stops[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-    defaults = {"max_new_tokens": DEFAULT_MAX_NEW_TOKENS, "do_sample": False, "use_cache": True}
+    defaults: dict[str, Any] = {"max_new_tokens": DEFAULT_MAX_NEW_TOKENS, "do_sample": False, "use_cache": True}
     defaults |= {"eos_token_id": stops, "pad_token_id": pad_token_id}
     return GenerationConfig(**defaults | kwargs | {"return_dict_in_generate": False})
 

@@ -10,6 +10,8 @@ from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from ..trainer.utils import get_callable_name
 
 
@@ -88,7 +90,7 @@ class Metric(str):
         scores = {}
         for key, value in (result if isinstance(result, Mapping) else {self.rpartition(".")[2]: result}).items():
             try:
-                scores[key] = fmean(value) if isinstance(value, list) or getattr(value, "ndim", 0) else float(value)
+                scores[key] = fmean(value) if np.ndim(value) else float(value)
             except (TypeError, ValueError) as error:
                 raise ValueError(
                     f"The generation metric {str(self)!r} returned {str(value)[:80]!r}. It must return a number, one "

@@ -31,7 +31,7 @@ class Sequence(NamedTuple):
 def _sequence(ids: np.ndarray, labels: np.ndarray, mask: np.ndarray | None = None) -> Sequence:
     trained_padding = 0
     if mask is not None and not mask.all():
-        trained_padding = np.count_nonzero(labels[~mask] != -100)
+        trained_padding = int(np.count_nonzero(labels[~mask] != -100))
         ids, labels = ids[mask], labels[mask]
     labels[:1] = -100
     return Sequence(ids, labels, trained_padding)

@@ -123,7 +123,7 @@ def _structured(message: dict[str, Any]) -> dict[str, Any]:
         return dict(message)
     parts = []
     for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
-        kind = _PART_KINDS.get(part.get("type"))
+        kind = _PART_KINDS.get(part["type"])
         if kind == "audio":
             raise ValueError("it has audio, which the default collator does not support. Pass a `data_collator`.")
         part = {"type": kind, "source": _source(part)} if kind else part

@@ -44,7 +44,7 @@ class _WeightlessTrainer(SFTTrainer):
         """The parameters are on the meta device, so there is nothing to move."""
 
 
-def _weightless_model(model_args: ModelConfig, args: SFTConfig) -> tuple[Any, Any]:
+def _weightless_model(model_args: ModelConfig, args: Any) -> tuple[Any, Any]:
     name, init_kwargs = model_args.model_name_or_path, args.model_init_kwargs or {}
     revision, args.model_init_kwargs = init_kwargs.get("revision", model_args.model_revision), None
     kwargs = {"revision": revision, "trust_remote_code": args.trust_remote_code}
@@ -92,7 +92,8 @@ def _write(path: Path, reports: list[LabelReport]) -> None:
 
 
 def main(argv: list[str]) -> int:
-    parser = TrlParser((FileScriptArguments, _CheckConfig, ModelConfig, DatasetMixtureConfig), prog="trl check-labels")
+    groups: Any = (FileScriptArguments, _CheckConfig, ModelConfig, DatasetMixtureConfig)
+    parser = TrlParser(groups, prog="trl check-labels")
     try:
         script_args, args, model_args, mixture, rest = parser.parse_args_and_config(
             argv, return_remaining_strings=True

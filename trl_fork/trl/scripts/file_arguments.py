@@ -52,7 +52,7 @@ def load_files(script_args: ScriptArguments, training_args: Any, task: str) -> d
     from ..data_files import DataFileError, load_data_file
 
     args = FileScriptArguments(**vars(script_args))
-    files = {args.dataset_train_split: args.dataset_name}
+    files = {args.dataset_train_split: str(args.dataset_name)}
     if args.dataset_eval_file:
         if args.dataset_test_split in files:
             raise SystemExit("error: --dataset_train_split and --dataset_test_split must differ.")

@@ -39,6 +39,7 @@ def restored_modes(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
+        model.train(modes[0][1])  # a model with Hub kernels picks them here, and those for inference have no backward
         for module, training in modes:
             module.training = training
 
@@ -76,7 +77,7 @@ def _unwrapped(trainer: Trainer, gather_deepspeed3_params: bool) -> Iterator[Non
 
 @contextmanager
 def generating(
-    trainer: Trainer, model: nn.Module, config: GenerationConfig, gather_deepspeed3_params: bool = True
+    trainer: Trainer, model: Any, config: GenerationConfig, gather_deepspeed3_params: bool = True
 ) -> Iterator[None]:
     """
     Get `model`, which is the trainer's model or a part of it, ready to `generate` with `config` and nothing else.

@@ -100,7 +100,8 @@ class Batch:
 
     def inputs_for(self, model: Any) -> dict[str, Any]:
         """The arguments of a forward pass through `model` or its backbone."""
-        inputs, inner = self.inputs() | {"use_cache": False}, backbone(model)
+        inputs: dict[str, Any] = self.inputs() | {"use_cache": False}
+        inner = backbone(model)
         # Models with multimodal rotary positions work them out from the mask and the image grids
         if "position_ids" not in inputs and not hasattr(inner, "get_rope_index"):
             inputs["position_ids"] = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
@@ -110,7 +111,7 @@ class Batch:
 
 def _media_owners(inputs: Mapping[str, Any], config: Any) -> dict[str, Tensor]:
     """Work out which row owns each patch or image of a tensor that lists those of all rows."""
-    owners = {}
+    owners: dict[str, Tensor] = {}
     for kind, pixels in (("image", "pixel_values"), ("video", "pixel_values_videos")):
         token_id = getattr(config, f"{kind}_token_id", None)
         if token_id is None or pixels not in inputs:

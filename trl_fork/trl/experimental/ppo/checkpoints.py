@@ -98,7 +98,7 @@ def _load_model(model: Any, folder: Path) -> None:
             if (path := folder if name == "default" else folder / name).is_dir():
                 set_peft_model_state_dict(model, load_peft_weights(str(path), device="cpu"), adapter_name=name)
         return
-    weights = {}
+    weights: dict[str, torch.Tensor] = {}
     for path in folder.glob("model*.safetensors"):
         weights |= safetensors.torch.load_file(path)
     own = model.state_dict()
@@ -130,7 +130,7 @@ def resume(trainer: Any, checkpoint: str | Path | bool) -> None:
         checkpoint = get_last_checkpoint(root)
         if checkpoint is None:
             raise ValueError(f"There is no checkpoint in {root} to resume from.")
-    folder = Path(checkpoint)
+    folder = Path(str(checkpoint))
     if missing := [name for name in (TRAINER_STATE_NAME, CRITIC, "scheduler.pt") if not (folder / name).exists()]:
         raise ValueError(
             f"Cannot resume from {folder}: it lacks {', '.join(missing)}. Checkpoints from trl 1.12.0 have no critic, "

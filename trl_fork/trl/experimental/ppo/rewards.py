@@ -124,7 +124,7 @@ class RewardFunctions:
 
     def metrics(self) -> dict[str, float]:
         """The mean of each function in the last call, and of what it logged, over all processes."""
-        merged = defaultdict(list)
+        merged: defaultdict[str, list[float]] = defaultdict(list)
         for name, values in gather_object(list(self._logged.items())) if self.functions else ():
             merged[name] += values
         return {name: fmean(values) for name, values in merged.items()}
