@@ -69,7 +69,8 @@ class TextRules:
                 yield Fault(
                     "content_lost",
                     f"the chat template leaves out message {index}, whose role is {messages[index].get('role')!r}. Use "
-                    "the roles that it knows (usually system, user, assistant and tool), or another template.",
+                    "the roles that it knows (usually system, user, assistant and tool) and the form of `content` that "
+                    "it reads (a string, or a list of parts), or another template.",
                     text=str(messages[index]),
                 )
                 return

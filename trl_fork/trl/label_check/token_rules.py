@@ -205,6 +205,7 @@ class TokenRules:
             names = ", ".join(repr(self.tokenizer.decode([stop])) for stop in self.stops)
             cause = (
                 f"the tokens do not end in one that generation stops on ({names}). Append one, or set `eos_token` to "
-                "the token that ends a turn."
+                "the token that ends a turn. If the chat template has none, `assistant_only_loss=True` swaps in "
+                "trl's training template, where there is one."
             )
         yield Fault("eos_not_trained", cause)

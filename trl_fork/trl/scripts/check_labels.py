@@ -35,7 +35,8 @@ class _CheckConfig(SFTConfig):
     report_json: str | None = field(default=None, metadata={"help": "Write the report to this file, as JSON."})
 
     def __post_init__(self) -> None:
-        vars(self).update(_NO_HARDWARE)
+        for name, value in _NO_HARDWARE.items():
+            setattr(self, name, value)
         super().__post_init__()
 
 
