@@ -8,6 +8,7 @@ import datasets
 import pytest
 from transformers import AutoModelForCausalLM
 
+from trl.cli import main
 from trl.data_files import DataFileError, is_data_file, load_data_file
 from trl.scripts import dpo, sft
 
@@ -229,3 +230,10 @@ def test_dpo_trains_on_a_file(write, tmp_path):
 def test_a_bad_file_stops_the_script_before_the_model_loads(write, tmp_path):
     with pytest.raises(SystemExit, match="a.csv, line 1: .*expected prompt, chosen, rejected"):
         run(dpo, tmp_path, "--model_name_or_path", "no-such-model", "--dataset_name", write("a.csv", table()))
+
+
+def test_the_command_exits_with_the_message_alone(write, capfd):
+    with pytest.raises(SystemExit) as stopped:
+        main(["sft", "--use_cpu", "--model_name_or_path", "no-such-model", "--dataset_name", write("a.jsonl", "{")])
+    error = capfd.readouterr().err
+    assert stopped.value.code == 1 and "a.jsonl, line 1" in error and "Traceback" not in error

@@ -99,12 +99,12 @@ class GenerationEvaluator:
         metrics = {f"{prefix}_{key.removeprefix(f'{prefix}_')}": value for key, value in metrics.items()}
         return PredictionOutput(predictions, labels, denumpify_detensorize(metrics))
 
-    def evaluation_loop(self, loop: Callable[..., EvalLoopOutput], prefix: str) -> EvalLoopOutput:
+    def evaluation_loop(self, loop: Callable[[], EvalLoopOutput], prefix: str) -> EvalLoopOutput:
         """Run the trainer's own `loop` for the loss alone, then generate."""
         trainer = self.trainer
         compute_metrics, trainer.compute_metrics = trainer.compute_metrics, None
         try:
-            output = loop(prediction_loss_only=True)
+            output = loop()
         finally:
             trainer.compute_metrics = compute_metrics
         if self.current is None:
