@@ -57,6 +57,8 @@ FORMS = {
     "zipped.csv.gz": (gzip.compress(table().encode()), None),
     "lines.jsonl": ("\ufeff" + JSONL.replace("\n", "\r\n\r\n").replace('"prompt"', '"Prompt "'), None),
     "lines.json": (JSONL.replace("\n", ",\n"), None),
+    "pasted.jsonl": (f"```jsonl\n{JSONL}```\n", None),
+    "pasted.csv": (f"```csv\n{table()}```\n", "title"),
     "array.jsonl": (json.dumps(ROWS, indent=2), None),
     "wrapped.json": (json.dumps({"version": 1, "data": ROWS}), "'data'"),
 }
@@ -100,6 +102,18 @@ def test_unquoted_tsv_keeps_its_quotes(write):
     assert list(load_data_file(write("a.tsv", 'prompt\tcompletion\n"Hi" he said\t5" long\n'))) == [
         {"prompt": '"Hi" he said', "completion": '5" long'}
     ]
+
+
+def test_quotes_that_may_be_text_are_pointed_out(write, caplog):
+    assert load_data_file(write("a.tsv", 'prompt\tcompletion\n"Hi"\tthere\n'))[0]["prompt"] == "Hi"
+    assert "line 2 has a cell in quotes" in caplog.text
+
+
+def test_roles_are_spelt_as_templates_expect(write, caplog):
+    turns = [{"role": role, "content": "a"} for role in (" USER", "gpt", "narrator")]
+    (row,) = load_data_file(write("a.jsonl", json.dumps({"messages": turns})))
+    assert [turn["role"] for turn in row["messages"]] == ["user", "assistant", "narrator"]
+    assert "'gpt' is read as 'assistant'" in caplog.text and "'narrator' is kept" in caplog.text
 
 
 def test_later_keys_and_mixed_values_are_kept(write):

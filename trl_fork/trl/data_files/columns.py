@@ -14,6 +14,10 @@ from .source import Source
 _CHATS = ("messages", "conversations")
 _TOKENS = ("input_ids", "labels", "completion_mask", "assistant_masks", "prompt_ids", "chosen_ids", "rejected_ids")
 _OTHERS = ("tools", "chat_template_kwargs", "rejected_images", *MEDIA_COLUMNS)
+_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {
+    "human": "user",
+    "gpt": "assistant",
+}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -111,6 +115,12 @@ def _message(source: Source, name: str, message: Any) -> dict[str, Any]:
     if not isinstance(message, dict) or not isinstance(message.get(role), str):
         raise ValueError(f'`{name}` must be a list of messages such as {{"{role}": "user", "{content}": "..."}}.')
     value, message = _as_text(message.get(content)), plain(message)
+    # Chat templates match roles exactly, and some leave out a turn whose role they do not know
+    known = _ROLES.get(message[role].strip().lower())
+    if known != message[role] and len(source.notes) < 20:
+        fate = f"read as {known!r}" if known else "kept, but is not a usual one: the chat template may skip its turns"
+        source.note(f"the role {message[role][:40]!r} is {fate}.")
+    message[role] = known or message[role]
     may_be_empty = message.get("tool_calls") or message[role] in ("system", "tool")
     if not may_be_empty and not (value.strip() if isinstance(value, str) else value):
         raise ValueError(

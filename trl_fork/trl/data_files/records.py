@@ -15,8 +15,8 @@ from .source import Source
 
 
 _CHUNK = 2**16
-# Between rows: white space, commas, and the marks that concatenating files leaves behind
-_GAP = re.compile(r"[\s,\ufeff\x1a\x1e]*")
+# Between rows: white space, commas, Markdown fences, and the marks that concatenating files leaves behind
+_GAP = re.compile(r"(?:[\s,\ufeff\x1a\x1e]|```\w*)*")
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -63,11 +63,21 @@ def _is_quoted(source: Source, dialect: dict[str, Any], width: int) -> bool:
         return False
 
 
+def _needless_quotes(source: Source, header_line: int) -> int | None:
+    """Find a TSV cell that is in quotes though the header is not and nothing in it needs them: they may be text."""
+    lines = (item for item in enumerate(source.read_text(), 1) if item[0] >= header_line)
+    if '"' in next(lines)[1]:
+        return None
+    return next((number for number, text in lines if re.search(r'(^|\t)"[^"\t]+"(\t|\r?$)', text)), None)
+
+
 def _dialect(source: Source, separator: str, header_line: int, width: int) -> dict[str, Any]:
     dialect: dict[str, Any] = {"delimiter": separator}
     if separator == "\t" and not _is_quoted(source, dialect, width):
         source.note("its quotes do not follow the CSV rules, so they were kept as text.")
         dialect["quoting"] = csv.QUOTE_NONE
+    elif separator == "\t" and (line := _needless_quotes(source, header_line)):
+        source.note(f'line {line} has a cell in quotes, which were removed. To keep them, write it as """text""".')
     # A completion may well start with a space, so spaces are only layout if the header and all rows have them
     rows = (cells for line, cells in _records(source, dialect | {"strict": False}) if line >= header_line)
     if width > 1 and all(cells[1].startswith(" ") for cells in rows if len(cells) > 1):
@@ -89,7 +99,7 @@ def read_table(source: Source, columns: Columns) -> Iterator[tuple[int, dict[str
         if line < header_line:
             if not re.fullmatch("sep=.?", cells[0].strip()):
                 source.note(f"skipped line {line}, above the header, as a title: {separator.join(cells)[:80]!r}.")
-        elif line == header_line:
+        elif line == header_line or (len(names) > 1 and cells == ["```"]):
             continue
         elif len(names) > 1 and columns.name(cells[0]) == names[0] and [columns.name(cell) for cell in cells] == names:
             source.note("skipped the lines that repeat the header.")
