@@ -96,7 +96,7 @@ def build(case: Case, **options: Any) -> Callable[[], float]:
 
     (model, processor), rows = _model(case.model), _rows(case)
     # The release cannot prepare rows that are already tokenized, but its collator reads them
-    dataset = Dataset.from_list(rows if "images" in rows[0] else [{"prompt": "a", "chosen": "b", "rejected": "c"}])
+    dataset = Dataset.from_list(rows if "images" in rows[0] else [{"prompt": "a", "chosen": " b", "rejected": " c"}])
     args = DPOConfig(**arguments(max_length=None, gradient_checkpointing=False, **options))
     trainer = DPOTrainer(model, copy.deepcopy(model), args, train_dataset=dataset, processing_class=processor)
     model.train()
@@ -146,21 +146,21 @@ def main() -> None:
         "case", "stock s", "fork ×", "shared ×", "sharing alone ×", "ideal ×", "stock MiB", "shared MiB", "memory ×"
     )
     results = {}
-    with Side(Project().pin().release) as stock, Side() as fork, Side(prefix_sharing=True) as shared:
-        for name in options.cases:
-            case = CASES[name]
-            if options.large:
-                pairs = [(2300, *pair[1:]) for pair in case.pairs] if case.one_prompt else case.pairs
-                model = "large qwen2_vl" if case.model == "qwen2_vl" else "large"
-                case = Case(model, pairs if pairs[0][0] > 1000 else pairs * 4, case.one_prompt)
+    for name in options.cases:
+        case = CASES[name]
+        if options.large:
+            pairs = [(2300, *pair[1:]) for pair in case.pairs] if case.one_prompt else case.pairs
+            model = "large qwen2_vl" if case.model == "qwen2_vl" else "large"
+            case = Case(model, pairs if pairs[0][0] > 1000 else pairs * 4, case.one_prompt)
+        with Side(Project().pin().release) as stock, Side() as fork, Side(prefix_sharing=True) as shared:
             sides = {"stock": stock, "fork": fork, "shared": shared}
             results[name] = compare(sides, partial(build, case), options.repeats)
-            old, plain, new = results[name].values()
-            if abs(new.value - old.value) > 0.01 * abs(old.value):
-                raise SystemExit(f"The log-probabilities differ: {old.value} and {new.value}")
-            speeds = old.seconds / plain.seconds, old.seconds / new.seconds, plain.seconds / new.seconds
-            memory = round(old.memory), round(new.memory), old.memory / new.memory
-            print_row(name, old.seconds, *speeds, ideal_ratio(case), *memory)
+        old, plain, new = results[name].values()
+        if abs(new.value - old.value) > 0.01 * abs(old.value):
+            raise SystemExit(f"The log-probabilities differ: {old.value} and {new.value}")
+        speeds = old.seconds / plain.seconds, old.seconds / new.seconds, plain.seconds / new.seconds
+        memory = round(old.memory), round(new.memory), old.memory / new.memory
+        print_row(name, old.seconds, *speeds, ideal_ratio(case), *memory)
     if options.plot:
         plot(results, options.plot)
 

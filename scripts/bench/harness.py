@@ -60,7 +60,6 @@ def peak_memory(step: Callable[[], Any]) -> float:
     step()
     peak = _status("VmHWM") - _status("RssFile")
     libc.mallopt(-3, 32 * MIB)
-    libc.mallopt(-1, 1024 * MIB)
     return max(peak - before, 0) / MIB
 
 
@@ -88,7 +87,6 @@ def _serve(connection: Any, release: Release | None) -> None:
         step: Any = None
         while (request := connection.recv()) is not None:
             if callable(request):
-                step = None  # frees the last case's models first
                 step = request()
                 connection.send(None)
             else:
