@@ -46,7 +46,7 @@ def build(batch: int, accumulation: int, prompt: int, response: int, hidden: int
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    defaults = {"batch": 4, "accumulation": 4, "prompt": 128, "response": 64, "hidden": 64, "layers": 2, "repeats": 3}
+    defaults = {"batch": 4, "accumulation": 2, "prompt": 128, "response": 32, "hidden": 64, "layers": 2, "repeats": 3}
     for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = vars(parser.parse_args())
