@@ -1,5 +1,5 @@
 """
-PPO with a reward function and no reward model: teach a real model to finish its answer within 16 tokens.
+PPO with a reward function and no reward model: teach a real model to answer without the letter "e".
 
     python examples/ppo_reward_function.py [--model MODEL] [--updates N]
 
@@ -7,6 +7,7 @@ It writes the reward curve to out/ppo/reward.png.
 """
 
 import argparse
+import re
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -18,34 +19,30 @@ from trl.experimental.ppo import PPOConfig, PPOTrainer
 
 
 THINGS = "cat dog horse whale piano guitar bicycle train river volcano library bakery cloud comet lemon ladder".split()
-LIMIT = 16
 
 
-def brevity(completions: list[Any], completion_ids: list[list[int]], **kwargs: Any) -> list[float]:
-    """1 for a whole sentence of three words or more that ends before the limit."""
-    texts = [completion[0]["content"].strip() for completion in completions]
-    return [
-        float(len(ids) < LIMIT and text.endswith(".") and len(text.split()) >= 3)
-        for text, ids in zip(texts, completion_ids, strict=True)
-    ]
+def avoids_e(completions: list[Any], **kwargs: Any) -> list[float]:
+    """The share of an answer's words that have no "e". A repeated word counts once, and a short answer as ten words."""
+    answers = [re.findall("[a-z]+", completion[0]["content"].lower()) for completion in completions]
+    return [len({word for word in words if "e" not in word}) / max(len(words), 10) for words in answers]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--updates", type=int, default=16)
+    parser.add_argument("--updates", type=int, default=20)
     options = parser.parse_args()
 
-    system = {"role": "system", "content": "Answer in a few words."}
+    system = {"role": "system", "content": "Be helpful."}
     prompts = [[system, {"role": "user", "content": f"What is a {thing}?"}] for thing in THINGS]
     args = PPOConfig(
         "out/ppo",
         max_steps=options.updates,
         per_device_train_batch_size=16,
         num_ppo_epochs=1,
-        learning_rate=2e-5,
-        kl_coef=0.02,
-        response_length=LIMIT,
+        learning_rate=4e-5,
+        kl_coef=0.005,
+        response_length=12,
         stop_token="eos",
         bf16=torch.cuda.is_available(),
         gradient_checkpointing=False,
@@ -61,7 +58,7 @@ def main() -> None:
         AutoTokenizer.from_pretrained(options.model),
         AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32),
         value_model=critic,
-        reward_funcs=[brevity],
+        reward_funcs=[avoids_e],
         train_dataset=dataset,
         eval_dataset=dataset.select(range(4)),
     )

@@ -30,7 +30,7 @@ CASES = {
 # Random Llama weights, for where the real model is too slow or, on a GPU, too small
 SIZES = {
     "small": {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 6, "vocab_size": 49152},
-    "large": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256},
+    "large": {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 12, "vocab_size": 49152},
 }
 
 
@@ -138,7 +138,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=f"any of {list(CASES)}")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--large", action="store_true", help="for a GPU: 1.5B random weights, and 4 times the pairs")
+    parser.add_argument("--large", action="store_true", help="for a GPU: 0.7B random weights, and 4 times the pairs")
     parser.add_argument("--plot", metavar="PNG")
     options = parser.parse_args()
 
@@ -149,7 +149,7 @@ def main() -> None:
     for name in options.cases:
         case = CASES[name]
         if options.large:
-            pairs = [(2300, *pair[1:]) for pair in case.pairs] if case.one_prompt else case.pairs
+            pairs = [(1200, *pair[1:]) for pair in case.pairs] if case.one_prompt else case.pairs
             model = "large qwen2_vl" if case.model == "qwen2_vl" else "large"
             case = Case(model, pairs if pairs[0][0] > 1000 else pairs * 4, case.one_prompt)
         with Side(Project().pin().release) as stock, Side() as fork, Side(prefix_sharing=True) as shared:
