@@ -131,6 +131,7 @@ def load(model_type="llama", **config):
 
 def arguments(**overrides):
     """Training arguments for a quiet float32 run, on the GPU if there is one."""
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # transformers 4 leaves an earlier test's choice there
     defaults = {
         "output_dir": tempfile.mkdtemp(dir=_ROOT.name),
         "use_cpu": not torch.cuda.is_available(),
