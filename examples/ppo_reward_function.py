@@ -30,7 +30,7 @@ def avoids_e(completions: list[Any], **kwargs: Any) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--updates", type=int, default=20)
+    parser.add_argument("--updates", type=int, default=30)
     options = parser.parse_args()
 
     system = {"role": "system", "content": "Be helpful."}
@@ -41,6 +41,7 @@ def main() -> None:
         per_device_train_batch_size=16,
         num_ppo_epochs=1,
         learning_rate=4e-5,
+        lr_scheduler_type="constant",
         kl_coef=0.005,
         response_length=12,
         stop_token="eos",
