@@ -10,6 +10,7 @@ from trl import DPOConfig, DPOTrainer
 from .tiny_checkpoints import (
     EOS,
     IMAGE,
+    TRANSFORMERS_4,
     VIDEO,
     VISION_MODELS,
     arguments,
@@ -117,6 +118,8 @@ def assert_equals_plain_model(trainer, plain, rows, tolerance=1e-3):
 @pytest.mark.parametrize("model_type", MODELS)
 @pytest.mark.parametrize("bf16", [False, True])
 def test_architectures(model_type, bf16):
+    if model_type == "gemma3_text" and TRANSFORMERS_4:
+        pytest.skip("On transformers 4, the fused head does not find this model's backbone, with or without sharing")
     attention = {"attn_implementation": "eager"} if model_type == "gemma2" else {}
     path, (plain, tokenizer) = checkpoint(model_type, **MODELS[model_type]), load(model_type, **MODELS[model_type])
     plain.set_attn_implementation("eager")

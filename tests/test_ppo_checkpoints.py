@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification
 
 from trl.experimental.ppo import PPOConfig, PPOTrainer
 
-from .tiny_checkpoints import arguments, checkpoint, load, logged, run_two_processes
+from .tiny_checkpoints import TRANSFORMERS_4, arguments, checkpoint, load, logged, run_two_processes
 
 
 DATASET = Dataset.from_dict({"input_ids": [[1, 20 + row, *range(60, 60 + row % 3)] for row in range(9)]})
@@ -100,6 +100,7 @@ def test_what_cannot_be_resumed_says_why(tmp_path):
         trainer.train(resume_from_checkpoint=True)
 
 
+@pytest.mark.skipif(TRANSFORMERS_4, reason="Its Trainer cannot load an optimizer in several CPU processes")
 def test_two_processes(tmp_path):
     pytest.importorskip("peft")
     run_two_processes(__name__, tmp_path)

@@ -18,6 +18,7 @@ EOS = "<|im_end|>"
 IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 VIDEO = "<|vision_start|><|video_pad|><|vision_end|>"
 VISION_MODELS = ["qwen2_vl", "qwen2_5_vl"]
+TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 
 _SPECIAL_TOKENS = ["<pad>", "<s>", "<|im_start|>", EOS]
 _VISION_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
