@@ -23,7 +23,8 @@ from .file_arguments import FileScriptArguments, load_files, names_files
 _NO_HARDWARE = {
     **dict.fromkeys(["bf16", "fp16", "bf16_full_eval", "fp16_full_eval", "torch_compile", "use_liger_kernel"], False),
     **dict.fromkeys(["push_to_hub", "activation_offloading", "predict_with_generate"], False),
-    **dict.fromkeys(["tf32", "deepspeed", "fsdp", "fsdp_config", "parallelism_config", "ddp_backend"]),
+    **dict.fromkeys(["tf32", "deepspeed", "fsdp_config", "parallelism_config", "ddp_backend"]),
+    "fsdp": SFTConfig.fsdp,  # the default, whose type depends on the transformers version
     "use_cpu": True,
     "report_to": "none",
     "max_steps": 1,

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
+from packaging.version import Version
 from torch import nn
 from transformers import GenerationConfig, PreTrainedTokenizerBase, Trainer
 
@@ -85,6 +87,9 @@ def generating(
     `generate` fills every setting that its caller left unset from the checkpoint's generation config, so passing a
     config does not keep out the checkpoint's penalties or sampling. That config is set aside for the block.
     """
+    is_old = Version(transformers.__version__) < Version("4.57.0")
+    if is_old and any("rope_deltas" in vars(module) for module in model.modules()):
+        raise ImportError("Before 4.57, transformers generates wrongly from padded Qwen-VL prompts. Upgrade it.")
     owners = {module: module.generation_config for module in model.modules() if "generation_config" in vars(module)}
     with torch.no_grad(), restored_modes(model), _unwrapped(trainer, gather_deepspeed3_params):
         try:
