@@ -66,7 +66,10 @@ def start(
             merge.merge(repo, state, force=True)
             results = _print_report(repo, state)
             unaided = sum(result != "conflicted" for result in results.values())
-            print(*merge.undefined_names(repo), f"{unaided} of {len(results)} patches move unaided.", sep="\n")
+            # What a conflicted file lacks depends on how it will be resolved
+            conflicted = tuple(f"{file}:" for files in state.conflicts.values() for file in files)
+            problems = [line for line in merge.undefined_names(repo) if not line.startswith(conflicted)]
+            print(*problems, f"{unaided} of {len(results)} patches move unaided.", sep="\n")
         return
     if test:
         require_pytest()

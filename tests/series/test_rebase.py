@@ -70,6 +70,14 @@ def test_a_clean_merge_into_an_undefined_name(fork):
     fork.series("check")
 
 
+def test_a_dry_run_reports_undefined_names_unless_their_file_conflicts(fork):
+    renamed = CORE.replace("LIMIT", "MAXIMUM")
+    fork.release("1.1", {"trl/core.py": renamed})
+    fork.release("1.2", {"trl/core.py": renamed.replace("x + x + 1", "2 * x + 1")})
+    assert "undefined name `LIMIT`" in fork.series("rebase", "1.1", "--dry-run")
+    assert "undefined name" not in fork.series("rebase", "1.2", "--dry-run")
+
+
 def test_a_clean_merge_into_failing_tests(fork):
     before = fork.tracked()
     fork.release("1.1", {"trl/core.py": CORE.replace("10", "11")})
