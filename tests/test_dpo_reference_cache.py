@@ -21,7 +21,11 @@ def build(tmp_path):
 
 @pytest.mark.parametrize(
     "first, second",
-    [({}, {"ld_alpha": 0.0}), ({"truncation_mode": "keep_end"}, {"truncation_mode": "keep_end", "max_length": 8})],
+    [
+        ({}, {"ld_alpha": 0.0}),
+        ({"max_length": None}, {"max_length": None, "ld_alpha": 0.0}),
+        ({"truncation_mode": "keep_end"}, {"truncation_mode": "keep_end", "max_length": 8}),
+    ],
 )
 def test_a_rerun_with_other_settings_starts_at_ln_2(build, first, second):
     build(**first)
@@ -29,9 +33,9 @@ def test_a_rerun_with_other_settings_starts_at_ln_2(build, first, second):
 
 
 def test_the_same_settings_reuse_the_cache(build, tmp_path):
-    build()
+    build(max_length=None)
     files = set(tmp_path.iterdir())
-    build(learning_rate=0.1)
+    build(max_length=None, learning_rate=0.1)
     assert set(tmp_path.iterdir()) == files
-    build(ld_alpha=0.5)
+    build(max_length=None, ld_alpha=0.5)
     assert set(tmp_path.iterdir()) > files
