@@ -52,6 +52,7 @@ def _model(name: str) -> tuple[Any, Any]:
             return transformers.LlamaForCausalLM(transformers.LlamaConfig(**text)), load()[1]
     tiny, processor = load("qwen2_vl")
     text["rope_scaling"] = {"rope_type": "default", "mrope_section": [8, 12, 12]}
+    text |= dict.fromkeys(["bos_token_id", "eos_token_id"])  # the defaults lie outside this vocabulary
     vision = {
         "depth": sizes["num_hidden_layers"],
         "embed_dim": heads * 32,
