@@ -118,6 +118,13 @@ def test_packing_names_the_rows_before_packing():
     assert found(trainer) == {"truncated": [6]} and "before packing" in str(trainer.check_labels())
 
 
+@pytest.mark.parametrize("cut, loses_stop", [(1, False), (2, True)])  # the template puts a newline after the stop
+def test_truncation_says_whether_the_stop_token_is_lost(cut, loses_stop):
+    length = len(trainer_for(CHAT[:1]).train_dataset[0]["input_ids"])
+    (finding,) = trainer_for(CHAT[:1], max_length=length - cut).check_labels().findings
+    assert finding.code == "truncated" and ("stop token" in finding.message) == loses_stop
+
+
 def test_losing_every_row_is_an_error():
     assert [finding.code for finding in trainer_for(PLAIN, max_length=4).check_labels().errors] == [
         "no_trained_tokens"

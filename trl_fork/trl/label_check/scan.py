@@ -123,7 +123,9 @@ class Scan:
         self.kept += 1
         lost_end = length > kept and (self.args.truncation_mode == "keep_start" or self._is_packed)
         if length > kept:
-            lost = "end, and with it the stop token" if lost_end else "start"
+            lost = "end" if lost_end else "start"
+            if lost_end and not self.token_rules.ends_in_stop(sequence.ids.tolist()):
+                lost += ", and with it the stop token"
             cause = f"max_length={self.args.max_length} keeps {kept:,} of {length:,} tokens, so it loses its {lost}."
             self._record(row.number, Fault("truncated", f"{cause} Raise `max_length`.", -lost_end), sequence.ids)
         if "attention_mask" in whole and "attention_mask" not in final:

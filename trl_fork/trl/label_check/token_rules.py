@@ -48,7 +48,7 @@ class TokenRules:
             self._blank[token] = 0 <= token < len(self.tokenizer) and not self.tokenizer.decode([token]).strip()
         return self._blank[token]
 
-    def _ends_in_stop(self, tokens: list[int]) -> bool:
+    def ends_in_stop(self, tokens: list[int]) -> bool:
         for token in reversed(tokens):
             if token in self.stops:
                 return True
@@ -191,11 +191,11 @@ class TokenRules:
             )
 
     def _stop(self, row: Mapping[str, Any], tokens: list[int], targets: list[int]) -> Iterator[Fault]:
-        if self._ends_in_stop(targets):
+        if self.ends_in_stop(targets):
             return
         if _last_role(row) not in (None, "assistant") and any(stop in targets for stop in self.stops):
             return  # the conversation goes on after the last answer
-        if self._ends_in_stop(tokens):
+        if self.ends_in_stop(tokens):
             cause = "the stop token is there, but its label is -100. "
             if self.pad in self.stops:
                 cause += "It is also the pad token, which some collators mask: use the default collator, or another pad token."
