@@ -11,6 +11,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -61,6 +62,18 @@ def peak_memory(step: Callable[[], Any]) -> float:
     peak = _status("VmHWM") - _status("RssFile")
     libc.mallopt(-3, 32 * MIB)
     return max(peak - before, 0) / MIB
+
+
+def sampled_memory(step: Callable[[], Any]) -> float:
+    """Like `peak_memory` on a CPU, for a slow step that maps large files, whose pages would blur the kernel's peak."""
+    ctypes.CDLL("libc.so.6").malloc_trim(0)
+    before = peak = _status("RssAnon")
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(step)
+        while wait([running], timeout=0.05).not_done:
+            peak = max(peak, _status("RssAnon"))
+        running.result()
+    return (peak - before) / MIB
 
 
 def timed(step: Callable[[], Any]) -> tuple[float, Any]:

@@ -17,7 +17,7 @@ from tests.tiny_checkpoints import assistant, checkpoint, image, user
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from trl.data_files import load_data_file
 
-from .harness import SMOLLM, arguments, peak_memory, print_row, timed
+from .harness import SMOLLM, arguments, print_row, sampled_memory, timed
 
 
 def _rows(count: int) -> Iterator[dict[str, str]]:
@@ -42,7 +42,7 @@ def labels(folder: Path) -> None:
         checking, report = timed(trainer.check_labels)
         if report.findings or report.rows != count:
             raise SystemExit(str(report))
-        print_row(count, preparing, checking, checking / preparing, peak_memory(trainer.check_labels))
+        print_row(count, preparing, checking, checking / preparing, sampled_memory(trainer.check_labels))
 
 
 def images(folder: Path) -> None:
@@ -75,7 +75,7 @@ def files(folder: Path) -> None:
             def load(path: Path = path, times: list[float] = times) -> None:
                 times.append(timed(partial(load_data_file, path))[0])
 
-            memory = peak_memory(load)
+            memory = sampled_memory(load)
             print_row(suffix, count, times[0], 1e6 * times[0] / count, memory)
 
 
