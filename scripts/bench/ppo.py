@@ -18,7 +18,7 @@ def build(batch: int, accumulation: int, prompt: int, response: int, hidden: int
     from tests.tiny_checkpoints import load
     from trl.experimental.ppo import PPOConfig, PPOTrainer, ppo_trainer
 
-    # The release lacks two names that current transformers reads. Neither changes what it computes.
+    # The release lacks a name that current transformers reads. It does not change what is computed.
     if not hasattr(ppo_trainer.PolicyAndValueWrapper, "is_activation_checkpointing"):
         ppo_trainer.PolicyAndValueWrapper.is_activation_checkpointing = False  # type: ignore[assignment]
     sizes = {
