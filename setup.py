@@ -12,7 +12,8 @@ from scripts.series import SeriesError, package, vendor  # noqa: E402
 from scripts.series.project import Project  # noqa: E402
 
 
-EXTRAS = {"generation-metrics": ["sacrebleu>=2.4", "rouge-score>=0.1.2"], "video": ["av>=12"]}
+REQUIRES = ["chardet>=7.7", "openpyxl>=3.1"]
+EXTRAS = {"generation-metrics": ["sacrebleu>=2.4", "rouge-score>=0.1.2"], "video": ["av>=14.2"]}
 
 project = Project()
 source = package.BUILD / "src"
@@ -24,7 +25,7 @@ try:
             if not project.vendor.path.exists() or vendor.is_stale(project):
                 vendor.apply(project)
             source = project.vendor.path.relative_to(project.root)
-    arguments = package.setup_arguments(project, EXTRAS)
+    arguments = package.setup_arguments(project, REQUIRES, EXTRAS)
 except SeriesError as error:
     sys.exit(f"error: {error}")
 

@@ -24,10 +24,10 @@ def stage(project: Project) -> None:
             (folder / "upstream" / name).write_text(wheels.dist_info(wheel, name), encoding="utf-8")
 
 
-def setup_arguments(project: Project, more_extras: dict[str, list[str]]) -> dict[str, Any]:
+def setup_arguments(project: Project, more_required: list[str], more_extras: dict[str, list[str]]) -> dict[str, Any]:
     folder = project.root / BUILD
     info = Parser().parsestr((folder / "upstream/METADATA").read_text(encoding="utf-8"))
-    required = []
+    required = list(more_required)
     extras: dict[str, list[str]] = {name: [] for name in info.get_all("Provides-Extra", [])}
     for line in info.get_all("Requires-Dist", []):
         if match := re.fullmatch(r"""(.*?)(?:;| and) *extra == ["'](.*)["']""", line):

@@ -1,84 +1,109 @@
-"""Check a whole data file, then hand its rows to `datasets`."""
+"""Check the whole of some data files, and hand their rows to `datasets`."""
 
-import logging
+import copy
+import glob
+import hashlib
 import os
-import zlib
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import datasets
+import pyarrow as pa
+import xxhash
 from datasets import Dataset, IterableDataset
+from datasets.fingerprint import Hasher
+from datasets.table import MemoryMappedTable, table_cast
 
-from .columns import Columns, clean_row
-from .records import read_json, read_parquet
+from .. import __version__
+from ..rows import Reader
+from ..rows.reading import warn
+from .batches import READERS, Batches
+from .columns import Columns
 from .schema import Shape, features_for, stored, widen
 from .source import Source, format_of
-from .tables import read_table
 
 
-logger = logging.getLogger(__name__)
-
-_READERS = {"jsonl": read_json, "ndjson": read_json, "json": read_json, "parquet": read_parquet}
-_READERS |= {"csv": read_table, "tsv": read_table}
+def _paths(name: str | os.PathLike[str]) -> list[Path]:
+    path = Path(name).expanduser()
+    return [path] if path.is_file() else sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True))))
 
 
 def is_data_file(name: str) -> bool:
-    """Whether `name` means one local file, rather than a folder or a dataset on the Hub."""
+    """Whether `name` means a local file or a pattern for some, rather than a folder or a dataset on the Hub."""
     path = Path(name).expanduser()
     could_be_hub_id = len(path.parts) == 2 and not path.parent.is_dir()
-    return path.is_file() or (format_of(path) in _READERS and not path.exists() and not could_be_hub_id)
+    is_pattern = glob.has_magic(name) and not path.is_dir()
+    return path.is_file() or is_pattern or (format_of(path) in READERS and not path.exists() and not could_be_hub_id)
 
 
-def _rows(source: Source, columns: Columns) -> Iterator[tuple[int, dict[str, Any], tuple[str, ...]]]:
-    layout = None
-    for line, row in _READERS[format_of(source.path)](source, columns):
-        own = columns.layout(row)
-        layout = layout or own
-        if layout is None:
-            raise source.error(line, columns.mismatch(row))
-        try:
-            if own is not None and columns.layouts.index(own) < columns.layouts.index(layout):
-                raise ValueError(
-                    f"this row has {', '.join(own)}, but the first has {', '.join(layout)}. Use one layout."
-                )
-            if layout != ("input_ids",) and "prompt" in row and "prompt" not in layout:
-                # SFTTrainer takes any dataset with a `prompt` column for prompt-completion data
-                source.note(f"it has no `completion`, so `{layout[0]}` is trained on, and `prompt` is left out.")
-                del row["prompt"]
-            row = clean_row(source, row, layout)
-        except ValueError as error:
-            raise source.error(line, str(error)) from error
-        yield line, row, layout
+def has_layout(name: str, task: str, encoding: str | None) -> bool:
+    """Whether the first row of a file has columns that `task` trains on."""
+    columns, sources = Columns(Reader(task)), [Source(path, encoding) for path in _paths(name)]
+    try:
+        return columns.layout(next(READERS[format_of(sources[0].path)](sources[0], columns))[1]) is not None
+    except (LookupError, StopIteration, ValueError):
+        return False
 
 
-def _survey(source: Source, columns: Columns) -> dict[str, Shape]:
-    """Read and check every row, and return the shape of each column."""
-    shapes: dict[str, Shape] = {}
-    for line, row, layout in _rows(source, columns):
-        for name in layout:
-            if name in shapes and (shapes[name] is str) != isinstance(row[name], str):
-                raise source.error(line, f"`{name}` is text in some rows and messages in others. Use one form.")
-            if not shapes and isinstance(row[name], str) and row[name].startswith(('[{"role"', "[{'role'")):
-                source.note(f"`{name}` looks like messages, but is read as plain text. Use JSONL for conversations.")
-        for name, value in row.items():
-            shapes[name] = widen(shapes.get(name), value)
-    if not shapes:
-        raise source.error(None, "the file is empty: it has no rows of data.")
-    if "chat_template_kwargs" in shapes:  # the trainers unpack it, so a row without it needs `{}`
-        shapes["chat_template_kwargs"] = widen(None, {})
-    # The trainers read every column of these names, whichever layout they train on
-    for name in shapes.keys() & {"text", "messages", "chosen", "rejected"} - set(layout):
-        if layout in (("prompt", "completion"), ("messages",), ("conversations",)):
-            source.note(f"{' and '.join(layout)} is trained on, so the column `{name}` is left out.")
-            del shapes[name]
+def _stored(batch: dict[str, list[Any]], shapes: dict[str, Shape]) -> dict[str, list[Any]]:
+    count = len(next(iter(batch.values())))
+    blanks = {name: [{} if name == "chat_template_kwargs" else None] * count for name in shapes.keys() - batch.keys()}
+    return {name: stored(shape, batch.get(name) or blanks[name]) for name, shape in shapes.items()}
+
+
+def _widened(shapes: dict[str, Shape], batch: dict[str, list[Any]]) -> dict[str, Shape]:
+    result = shapes | {name: widen(shapes.get(name), values) for name, values in batch.items()}
+    return result | ({"chat_template_kwargs": datasets.Json} if "chat_template_kwargs" in result else {})
+
+
+def _write(sources: list[Source], columns: Columns, shapes: dict[str, Shape], file: Any) -> dict[str, Shape]:
+    """
+    Check every row, and return the shapes that fit them all.
+
+    The rows are written to `file`, if there is one, for as long as they fit `shapes` or else those of the first batch.
+    """
+    writer, written = None, None
+    for batch in Batches(columns).read(sources):
+        shapes = _widened(shapes, batch)
+        if file is not None and written is None:
+            written, schema = copy.deepcopy(shapes), features_for(shapes).arrow_schema
+            writer = pa.ipc.new_stream(file, schema)
+        if writer is not None and shapes == written:
+            writer.write_table(table_cast(pa.table(_stored(batch, shapes)), schema))
+    if writer is not None:
+        writer.close()
     return shapes
 
 
-def _generate(source: Source, columns: Columns, shapes: dict[str, Shape], digest: str) -> Iterator[dict[str, Any]]:
-    # `digest` is here for the cache of `datasets`, which is keyed on these arguments
-    for _, row, _ in _rows(source, columns):
-        row["chat_template_kwargs"] = row.get("chat_template_kwargs") or {}
-        yield stored(shapes, row)
+def _cached(sources: list[Source], columns: Columns) -> Dataset:
+    folder = Path(datasets.config.HF_DATASETS_CACHE, "trl_data_files")
+    folder.mkdir(parents=True, exist_ok=True)
+    digests = []
+    for source in sources:
+        with open(source.path, "rb") as file:
+            digests.append(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())  # type: ignore[arg-type]
+    key = Hasher.hash(
+        (digests, [(item.path.absolute(), item.encoding) for item in sources], columns.reader, __version__)
+    )
+    path = folder / key / "rows.arrow"
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        partial = Path(scratch, "rows.arrow")
+        with open(partial, "wb") as file:
+            shapes = _write(sources, columns, {}, None if path.exists() else file)
+        if not path.exists():
+            if pa.ipc.open_stream(partial).schema != features_for(shapes).arrow_schema:  # a later row did not fit
+                with open(partial, "wb") as file:
+                    _write(sources, columns, shapes, file)
+            path.parent.mkdir(exist_ok=True)
+            partial.replace(path)
+    return Dataset(MemoryMappedTable.from_file(str(path)), split=datasets.Split.TRAIN, fingerprint=key)
+
+
+def _generate(sources: tuple[Source, ...], columns: Columns, shapes: dict[str, Shape]) -> Iterator[dict[str, Any]]:
+    for batch in Batches(columns).read(list(sources)):
+        yield from (dict(zip(shapes, row, strict=True)) for row in zip(*_stored(batch, shapes).values(), strict=True))
 
 
 def load_data_file(
@@ -87,44 +112,45 @@ def load_data_file(
     streaming: bool = False,
     encoding: str | None = None,
     text_field: str = "text",
+    columns: Mapping[str, str | None] | None = None,
 ) -> Dataset | IterableDataset:
     """
-    Load a JSONL, JSON, CSV, TSV or Parquet file for training. Text comes back exactly as it was typed.
+    Load JSONL, JSON, CSV, TSV, Parquet or XLSX files for training. Text comes back exactly as it was typed.
 
-    The whole file is checked first, also when streaming. Whatever had to be guessed or skipped is logged as a warning.
+    Every row is checked first, also when streaming. Whatever had to be guessed or skipped is logged as a warning.
 
     Args:
         path (`str` or `os.PathLike`):
-            The file. A text format may be compressed with gzip. Relative image and video paths start at its folder.
+            A file, or a pattern such as `data/*.jsonl`, whose files are read in sorted order. A text format may be
+            compressed with gzip. Relative image and video paths start at the file's folder.
         task (`str`, *optional*, defaults to `"sft"`):
-            `"sft"` or `"dpo"`, which decides the columns that the file must have.
+            `"sft"`, `"dpo"`, `"reward"`, `"kto"` or `"ppo"`, which decides the layouts that the file may have.
         streaming (`bool`, *optional*, defaults to `False`):
             Whether to return an [`~datasets.IterableDataset`], which keeps no copy of the file in the cache.
         encoding (`str`, *optional*):
             The file's encoding. If `None`, it is detected.
         text_field (`str`, *optional*, defaults to `"text"`):
             The column of a language modeling dataset.
+        columns (`dict[str, str | None]`, *optional*):
+            The trainer's `dataset_columns`. The columns keep their names, so give it to the trainer too.
 
     Raises:
         [`DataFileError`]: With the file, the line, and what was expected there.
     """
-    source, columns = Source(Path(path).expanduser(), encoding), Columns.of(task, text_field)
-    if not source.path.is_file():
-        raise source.error(None, f"there is no such file (the working folder is {Path.cwd()}).")
-    if format_of(source.path) not in _READERS:
-        raise source.error(
-            None, "expected a .jsonl, .json, .csv, .tsv or .parquet file. Save a workbook as CSV UTF-8."
-        )
+    known, sources = Columns(Reader(task, columns, text_field)), [Source(item, encoding) for item in _paths(path)]
+    if not sources:
+        raise Source(Path(path)).error(None, f"there is no such file (the working folder is {Path.cwd()}).")
+    for source in sources:
+        if format_of(source.path) not in READERS:
+            raise source.error(None, "expected a .jsonl, .json, .csv, .tsv, .parquet or .xlsx file. Save it as one.")
     try:
-        shapes = _survey(source, columns)
-    except (OSError, EOFError, zlib.error) as error:
-        raise source.error(None, f"the file cannot be read ({error}).") from error
+        if not streaming:
+            return _cached(sources, known)
+        shapes = _write(sources, known, {}, None)
     finally:
-        if os.environ.get("RANK", "0") == "0":
-            for note in source.notes:
-                logger.warning(note)
-
-    source = Source(source.path.absolute(), source.encoding)
-    kwargs = {"source": source, "columns": columns, "shapes": shapes, "digest": source.digest()}
-    dataset_class = IterableDataset if streaming else Dataset
-    return dataset_class.from_generator(_generate, features=features_for(shapes), gen_kwargs=kwargs)
+        for note in (note for source in sources for note in source.notes):
+            warn(note)
+    # A tuple, since `datasets` would deal the items of a list out to the workers
+    kwargs = {"sources": tuple(Source(item.path.absolute(), item.encoding) for item in sources)}
+    kwargs |= {"columns": known, "shapes": shapes}  # type: ignore[dict-item]
+    return IterableDataset.from_generator(_generate, features=features_for(shapes), gen_kwargs=kwargs)

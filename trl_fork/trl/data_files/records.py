@@ -2,38 +2,51 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from datasets import Dataset, DatasetInfo, Features
+from datasets import ClassLabel, Dataset, DatasetInfo, Features
 
 from ..media import undecoded
-from .columns import Columns, Number
-from .source import Source
+from ..rows.layouts import CHATS, LABELS
+from .columns import Columns
+from .source import MAX_DEPTH, MAX_ROW, Record, Source
+from .values import Number
 
 
-_CHUNK = 2**16
+_CHUNK = 2**20
 # Between rows: white space, commas, Markdown fences, and the marks that concatenating files leaves behind
 _GAP = re.compile(r"(?:[\s,\ufeff\x1a\x1e]|```\w*)*")
+# The start of one object that holds all rows: under a key, or column by column
+_WHOLE_TABLE = re.compile(r'"(\w+)"\s*:\s*(?:\[\s*\{|\{\s*"\d+"\s*:)')
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     if len(result) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise ValueError(f"the key {next(key for key in keys if keys.count(key) > 1)!r} appears twice. Remove one.")
+        raise ValueError(
+            f"the key {Counter(key for key, _ in pairs).most_common()[0][0]!r} appears twice. Remove one."
+        )
     return result
 
 
-def _values(source: Source) -> Iterator[tuple[int, Any]]:
-    """Yield each value and its first line, whether the values are on lines of their own, indented, or in an array."""
-    decoder = json.JSONDecoder(
-        parse_int=Number, parse_float=Number, parse_constant=lambda name: None, object_pairs_hook=_unique
-    )
+_DECODER = json.JSONDecoder(
+    parse_int=Number, parse_float=Number, parse_constant=lambda _: None, object_pairs_hook=_unique
+)
+
+
+def _values(source: Source) -> Iterator[tuple[int, Any, int]]:
+    """Yield each value, whether the values are on lines of their own, indented, or in an array."""
     chunks = source.read_text(_CHUNK)
-    text, position, line, open_array = "", 0, 1, 0
+    text, position, line, open_array = next(chunks), 0, 1, 0
+    table = _WHOLE_TABLE.search(text[:10_000]) if text.lstrip().startswith("{") else None
+    limit = (
+        64 * MAX_ROW if table and table[1] not in (*CHATS, "prompt", "completion", "chosen", "rejected") else MAX_ROW
+    )
     while True:
         start = _GAP.match(text, position).end()  # type: ignore[union-attr]
         line, position = line + text.count("\n", position, start), start
@@ -48,10 +61,12 @@ def _values(source: Source) -> Iterator[tuple[int, Any]]:
             position, open_array = position + 1, 0 if open_array else line
             continue
         try:
-            value, end = decoder.raw_decode(text, position)
+            value, end = _DECODER.raw_decode(text, position)
         except json.JSONDecodeError as error:
             # The row may simply go on in the next chunks. Doubling what is held keeps a huge row linear in time.
             if error.pos > len(text) - 16 or error.msg.startswith("Unterminated"):
+                if len(text) - position > limit:
+                    raise source.too_long(line) from None
                 if more := "".join(next(chunks, "") for _ in range(1 + (len(text) - position) // _CHUNK)):
                     text, position = text[position:] + more, 0
                     continue
@@ -62,50 +77,69 @@ def _values(source: Source) -> Iterator[tuple[int, Any]]:
                 f"{text[max(position, error.pos - 30) : error.pos + 10]!r}). Expected a complete object, with double "
                 "quotes, and with \\n for a line break inside text.",
             ) from error
-        except (ValueError, RecursionError) as error:
+        except RecursionError:
+            raise source.error(line, f"this row nests past the limit of {MAX_DEPTH} levels. Flatten it.") from None
+        except ValueError as error:
             raise source.error(line, str(error)) from error
-        yield line, value
-        line, position = line + text.count("\n", position, end), end
+        if end - position > limit:
+            raise source.too_long(line)
+        yield line, value, end - position
+        line, position, limit = line + text.count("\n", position, end), end, MAX_ROW
 
 
-def _renamed(source: Source, line: int, row: Any, columns: Columns) -> dict[str, Any]:
-    if not isinstance(row, dict):
-        raise source.error(line, f'expected an object such as {{"prompt": ...}}, found {str(row)[:60]!r}.')
-    try:
-        return _unique([(columns.name(key), value) for key, value in row.items()])
-    except ValueError as error:
-        raise source.error(line, str(error)) from error
+def _rows_inside(source: Source, value: Any, columns: Columns) -> list[Any] | None:
+    """The rows of an object that holds the whole table, if it is one."""
+    if not isinstance(value, dict):
+        return None
+    indexed = [item for item in value.values() if isinstance(item, dict) and item]
+    if len(indexed) == len(value) > 0 and all(item.keys() == indexed[0].keys() for item in indexed):
+        if columns.layout(value) and not indexed[0].keys() & {"role", "from", "messages"}:
+            source.note("read it column by column, as pandas writes it. Errors give a row's place as its line.")
+            return [{name: column[key] for name, column in value.items()} for key in indexed[0]]
+    lists = {key: item for key, item in value.items() if isinstance(item, list) and item and isinstance(item[0], dict)}
+    keys = [key for key, rows in lists.items() if columns.layout(rows[0])]
+    if len(keys) != 1 or columns.layout(value):
+        return None
+    source.note(f"read the rows under the key {keys[0]!r}. Errors give a row's place in that list as its line.")
+    return lists[keys[0]]
 
 
-def read_json(source: Source, columns: Columns) -> Iterator[tuple[int, dict[str, Any]]]:
-    for count, (line, value) in enumerate(_values(source)):
-        row = _renamed(source, line, value, columns)
-        wrapped = (
-            [] if count or columns.layout(row) else [key for key, item in row.items() if _holds_rows(item, columns)]
-        )
-        if len(wrapped) == 1:
-            source.note(
-                f"read the rows under the key {wrapped[0]!r}. Errors give a row's place in that list as its line."
-            )
-            for number, item in enumerate(row[wrapped[0]], 1):
-                yield number, _renamed(source, number, item, columns)
-        else:
-            yield line, row
+def read_json(source: Source, columns: Columns) -> Iterator[Record]:
+    for count, (line, value, size) in enumerate(_values(source)):
+        inside = None if count else _rows_inside(source, value, columns)
+        for number, row in ((line, value),) if inside is None else enumerate(inside, 1):
+            if not isinstance(row, dict):
+                raise source.error(number, f'expected an object such as {{"prompt": ...}}, found {str(row)[:60]!r}.')
+            yield number, row, size if inside is None else size // len(inside)
 
 
-def _holds_rows(value: Any, columns: Columns) -> bool:
-    if not (isinstance(value, list) and value and isinstance(value[0], dict)):
-        return False
-    return columns.layout(map(columns.name, value[0])) is not None
+def _features(schema: pa.Schema) -> Features:
+    """The features of the columns that need decoding. `datasets` has none for some Arrow types, such as maps."""
+    features = Features()
+    for column in schema:
+        with suppress(ValueError, NotImplementedError):
+            features |= Features.from_arrow_schema(pa.schema([column], schema.metadata))
+    return undecoded(Dataset(features.arrow_schema.empty_table(), info=DatasetInfo(features=features))).features
 
 
-def read_parquet(source: Source, columns: Columns) -> Iterator[tuple[int, dict[str, Any]]]:
+def read_parquet(source: Source, columns: Columns) -> Iterator[Record]:
     try:
         with pq.ParquetFile(source.path) as file:
-            info = DatasetInfo(features=Features.from_arrow_schema(file.schema_arrow))
-            features = undecoded(Dataset(info.features.arrow_schema.empty_table(), info=info)).features
-            rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
-            for number, row in enumerate(rows, 1):
-                yield number, _renamed(source, number, features.decode_example(row), columns)
+            features, number = _features(file.schema_arrow), 0
+            roles = columns.roles(map(columns.name, features)) if columns.layout(features) else {}
+            trained = set(columns.layout(features) or ()) - set(LABELS)
+            for batch in file.iter_batches(256):
+                values = features.decode_batch(batch.to_pydict(maps_as_pydicts="lossy")) if features else {}
+                for name, column in zip(batch.schema.names, batch.columns, strict=True):
+                    if pa.types.is_decimal(column.type):
+                        values[name] = column.cast(pa.string()).to_pylist()
+                    elif (
+                        isinstance(feature := features.get(name), ClassLabel)
+                        and roles.get(columns.name(name)) in trained
+                    ):
+                        values[name] = [None if item in (None, -1) else feature.int2str(item) for item in values[name]]
+                for row in zip(*values.values(), strict=True):
+                    number += 1
+                    yield number, dict(zip(values, row, strict=True)), batch.nbytes // len(batch)
     except pa.ArrowException as error:
         raise source.error(None, f"this is not a readable Parquet file ({error}).") from error

@@ -2,29 +2,39 @@
 
 import csv
 import re
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
 from typing import Any
 
 from .columns import Columns
-from .source import Source, format_of
+from .source import MAX_COLUMNS, MAX_ROW, DataFileError, Record, Source, format_of
 
 
+Cells = tuple[int, list[str]]  # a record, with the line on which it starts
+HEADER_SEARCH = 50  # records
 _SEPARATORS = ",;\t|"
-_HEADER_SEARCH = 50  # records
-_LONGEST_CELL = 2**31 - 1
 
 
-def _records(source: Source, dialect: dict[str, Any]) -> Iterator[tuple[int, list[str]]]:
-    """Yield each record that is not blank, with the line on which it starts."""
-    csv.field_size_limit(_LONGEST_CELL)
-    reader = csv.reader(source.read_text(), **dict(dialect, strict=dialect.get("strict", True)))
-    line = 1
+def _records(source: Source, **dialect: Any) -> Iterator[Cells]:
+    """Yield each record that is not blank."""
+    line, size = 1, 0
+
+    def lines() -> Iterator[str]:
+        nonlocal size
+        for text in source.read_text():
+            size += len(text)
+            if size > MAX_ROW:
+                raise source.too_long(line)
+            yield text
+
+    csv.field_size_limit(2**31 - 1)
+    reader = csv.reader(lines(), **{"strict": True} | dialect)
     try:
         for cells in reader:
-            if "".join(cells).strip(" \t\r\n\xa0\x1a"):
+            if any(cell.strip(" \t\r\n\xa0\x1a") for cell in cells[:1]) or "".join(cells).strip(" \t\r\n\xa0\x1a"):
                 yield line, cells
-            line = reader.line_num + 1
+            line, size = reader.line_num + 1, 0
     except csv.Error as error:
         raise source.error(
             line,
@@ -33,83 +43,118 @@ def _records(source: Source, dialect: dict[str, Any]) -> Iterator[tuple[int, lis
         ) from error
 
 
-def _find_header(source: Source, columns: Columns) -> tuple[str, int, list[str]]:
-    """Return the separator, and the line and the cells of the first record that names the task's columns."""
-    separators = "\t" + _SEPARATORS if format_of(source.path) in ("tsv", "tab") else _SEPARATORS
-    found, first = [], []
-    for separator in separators:
-        dialect = {"delimiter": separator, "strict": False, "skipinitialspace": True}
-        records = list(islice(_records(source, dialect), _HEADER_SEARCH))
-        first += records[:1]
-        for line, cells in records:
-            if layout := columns.layout(map(columns.name, cells)):
-                found.append(((columns.layouts.index(layout), line, -len(cells)), (separator, line, cells)))
-                break
-    if not first:
+def find_header(records: list[Cells], columns: Columns) -> Cells | None:
+    """Return the first record that names the task's columns, unless it stands among data, where it is a mere word."""
+    widest = 0
+    for number, (line, cells) in enumerate(records):
+        layout = columns.layout(cells) if len(cells) <= MAX_COLUMNS else None
+        filled = sum(bool(cell.strip()) for cell in cells)
+        following = columns.layout(records[number + 1][1]) if number + 1 < len(records) else None
+        is_title = filled == 1 and len(following or ()) > 1
+        if layout and not is_title and (len(layout) > 1 or widest <= 1 or filled > widest):
+            return line, cells
+        widest = max(widest, filled)
+    return None
+
+
+def _separator_and_header(source: Source, columns: Columns) -> tuple[str, Cells]:
+    samples = {}
+    for separator in "\t" + _SEPARATORS if format_of(source.path) == "tsv" else _SEPARATORS:
+        sample = samples[separator] = []
+        with suppress(DataFileError):  # it is raised again if this turns out to be the separator
+            sample.extend(
+                islice(_records(source, delimiter=separator, strict=False, skipinitialspace=True), HEADER_SEARCH)
+            )
+    firsts = [sample[0] for sample in samples.values() if sample] or list(islice(_records(source), 1))
+    if not firsts:
         raise source.error(None, "the file is empty. Expected a header line and at least one row.")
+    line, widest = max(firsts, key=lambda record: len(record[1]))
+    found = {key: header for key, sample in samples.items() if (header := find_header(sample, columns))}
+    # With the wrong separator, each line of a quoted cell is a record of one cell
+    found = {
+        key: (at, cells) for key, (at, cells) in found.items() if len(cells) > 1 or at == line or len(widest) == 1
+    }
+    if len(widest) > MAX_COLUMNS:
+        raise source.error(line, f"it has {len(widest):,} columns, over the limit of {MAX_COLUMNS:,}. Remove some.")
     if not found:
-        line, cells = max(first, key=lambda record: len(record[1]))
-        raise source.error(line, columns.mismatch(cells) + " If this line is data, add a header line above it.")
-    return min(found, key=lambda item: item[0])[1]
+        raise source.error(line, columns.mismatch(widest) + " If this line is data, add a header line above it.")
+    separator = min(found, key=lambda key: (len(found[key][1]) == 1, found[key][0], -len(found[key][1])))
+    return separator, found[separator]
 
 
-def _is_quoted(source: Source, dialect: dict[str, Any], width: int) -> bool:
+def _tab_quoting(source: Source, header_line: int, width: int) -> int:
     """Many programs write TSV with no quoting at all: one row on each line, and quotes as ordinary text."""
-    if any(len(cells) != width for _, cells in _records(source, dialect | {"quoting": csv.QUOTE_NONE})):
-        return True
+    lines, needless = 0, None
+    for line, cells in _records(source, delimiter="\t", quoting=csv.QUOTE_NONE):
+        if line >= header_line and len(cells) != width:
+            lines = -1
+            break
+        lines += 1
+        if line == header_line and '"' in "".join(cells):
+            needless = 0
+        elif needless is None and any(re.fullmatch('"[^"]+"', cell) for cell in cells):
+            needless = line
     try:
-        return all(len(cells) == width for _, cells in _records(source, dialect))
-    except ValueError:
-        return False
-
-
-def _needless_quotes(source: Source, header_line: int) -> int | None:
-    """Find a TSV cell that is in quotes though the header is not and nothing in it needs them: they may be text."""
-    lines = (item for item in enumerate(source.read_text(), 1) if item[0] >= header_line)
-    if '"' in next(lines)[1]:
-        return None
-    return next((number for number, text in lines if re.search(r'(^|\t)"[^"\t]+"(\t|\r?$)', text)), None)
-
-
-def _dialect(source: Source, separator: str, header_line: int, width: int) -> dict[str, Any]:
-    dialect: dict[str, Any] = {"delimiter": separator}
-    if separator == "\t" and not _is_quoted(source, dialect, width):
+        widths = [len(cells) == width or line < header_line for line, cells in _records(source, delimiter="\t")]
+        is_quoted = all(widths) and (len(widths) == lines or width == 1)
+    except DataFileError:
+        is_quoted = False
+    if lines >= 0 and not is_quoted:
         source.note("its quotes do not follow the CSV rules, so they were kept as text.")
-        dialect["quoting"] = csv.QUOTE_NONE
-    elif separator == "\t" and (line := _needless_quotes(source, header_line)):
-        source.note(f'line {line} has a cell in quotes, which were removed. To keep them, write it as """text""".')
-    # A completion may well start with a space, so spaces are only layout if the header and all rows have them
-    rows = (cells for line, cells in _records(source, dialect | {"strict": False}) if line >= header_line)
-    if width > 1 and all(cells[1].startswith(" ") for cells in rows if len(cells) > 1):
-        source.note("every row has a space after the separator, so those spaces were dropped.")
-        dialect["skipinitialspace"] = True
-    return dialect
+        return csv.QUOTE_NONE
+    if needless:
+        source.note(f'line {needless} has a cell in quotes, which were removed. To keep them, write it as """text""".')
+    elif 0 <= lines != len(widths):
+        source.note("a quote is closed on a later line than it is opened, so those lines were read as one cell.")
+    return csv.QUOTE_MINIMAL
 
 
-def read_table(source: Source, columns: Columns) -> Iterator[tuple[int, dict[str, Any]]]:
-    separator, header_line, header = _find_header(source, columns)
-    names = [columns.name(cell) for cell in header]
-    for name in names:
-        if name and names.count(name) > 1:
-            raise source.error(header_line, f"two columns are named {name!r}. Rename or remove one.")
+def rows_under(source: Source, columns: Columns, header: Cells, records: Iterable[Cells]) -> Iterator[Record]:
+    header_line, names = header[0], [cell.strip() for cell in header[1]]
+    known = [columns.name(name) for name in names]
+    if twice := [name for index, name in enumerate(known) if name and name in known[:index]]:
+        raise source.error(header_line, f"two columns are named {twice[0]!r}. Rename or remove one.")
+    width = max(index for index, name in enumerate(names) if name) + 1
     unnamed = [index for index, name in enumerate(names) if not name]
-    last = max(index for index, name in enumerate(names) if name)
-
-    for line, cells in _records(source, _dialect(source, separator, header_line, len(names))):
+    for line, cells in records:
         if line < header_line:
             if not re.fullmatch("sep=.?", cells[0].strip()):
-                source.note(f"skipped line {line}, above the header, as a title: {separator.join(cells)[:80]!r}.")
+                source.note(f"skipped line {line}, above the header, as a title: {' '.join(cells)[:80]!r}.")
         elif line == header_line or (len(names) > 1 and cells == ["```"]):
             continue
-        elif len(names) > 1 and columns.name(cells[0]) == names[0] and [columns.name(cell) for cell in cells] == names:
+        elif (
+            len(cells[0]) < 40
+            and len(names) > 1
+            and columns.name(cells[0]) == known[0]
+            and ([columns.name(cell) for cell in cells] == known)
+        ):
             source.note("skipped the lines that repeat the header.")
-        elif len(cells) > last + 1 and any(cell.strip() for cell in cells[last + 1 :]):
+        elif len(cells) > width and any(cell.strip() for cell in cells[width:]):
             raise source.error(
                 line,
-                f"this row has {len(cells)} cells, but the header names {last + 1}. Put quotes around a cell that "
-                f"contains {separator!r}, or name the extra column.",
+                f"this row has {len(cells)} cells, but the header names {width}. Put quotes around a cell that "
+                "contains the separator, or name the extra column.",
             )
         else:
+            if len(cells) < width:
+                source.note(
+                    f"line {line} has {len(cells)} of {width} cells. Is it cut short, or are the others empty?"
+                )
             if unnamed and any(cells[index].strip() for index in unnamed if index < len(cells)):
                 source.note("left out a column that has no name.")
-            yield line, {name: cell for name, cell in zip(names, cells, strict=False) if name}
+            row = dict(zip(names, chain(cells, [None] * width), strict=False))
+            row.pop("", None)
+            yield line, row, sum(map(len, cells))
+
+
+def read_table(source: Source, columns: Columns) -> Iterator[Record]:
+    separator, header = _separator_and_header(source, columns)
+    dialect: dict[str, Any] = {"delimiter": separator}
+    if separator == "\t":
+        dialect["quoting"] = _tab_quoting(source, header[0], len(header[1]))
+    # A completion may well start with a space, so spaces are only layout if the header and all rows have them
+    rows = (cells for line, cells in _records(source, **dialect, strict=False) if line >= header[0])
+    if len(header[1]) > 1 and all(cells[1].startswith(" ") for cells in rows if len(cells) > 1):
+        source.note("every row has a space after the separator, so those spaces were dropped.")
+        dialect["skipinitialspace"] = True
+    return rows_under(source, columns, header, _records(source, **dialect))

@@ -1,37 +1,50 @@
 """The file of generations that each evaluation leaves."""
 
 import json
+import math
 import os
 import re
 from pathlib import Path
+from typing import Any
 
+from ..escaping import escape
 from .decoding import Answer
-from .examples import Example, is_plain
+from .questions import Question
 
 
-# Legal in JSON as they are, but they break lines for some readers, or act on a terminal
-_ESCAPED = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+def _is_plain(value: Any) -> bool:
+    """Whether `value` can be written as strict JSON."""
+    if isinstance(value, list):
+        return all(map(_is_plain, value))
+    if isinstance(value, dict):
+        return all(map(_is_plain, value.values()))
+    return math.isfinite(value) if isinstance(value, float) else value is None or isinstance(value, str | int)
 
 
-def _line(example: Example, answer: Answer) -> str:
-    record = {"prompt": example.prompt, "prediction": answer.text, "reference": example.reference}
-    for key, value in example.columns.items():
-        if is_plain(value):
+def _line(question: Question, answer: Answer, has_reasoning: bool) -> str:
+    record = {"prompt": question.prompt.text, "prediction": answer.text, "reference": question.reference}
+    if has_reasoning:
+        record["reasoning"] = answer.reasoning
+    for key, value in question.columns.items():
+        if _is_plain(value):
             while key in record:
                 key = f"row_{key}"
             record[key] = value
-    return _ESCAPED.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(record, ensure_ascii=False)) + "\n"
+    return escape(json.dumps(record, ensure_ascii=False), as_json=True) + "\n"
 
 
-def write_generations(output_dir: str, prefix: str, step: int, examples: list[Example], answers: list[Answer]) -> None:
+def write_generations(
+    output_dir: str, prefix: str, step: int, questions: list[Question], answers: list[Answer]
+) -> None:
     """Write `generations/<prefix>-step-<step>.jsonl`. A reader sees the whole file or none of it."""
     name = re.sub(r'[\x00-\x1f%/\\:*?"<>|]', lambda match: f"%{ord(match[0]):02X}", prefix)
     path = Path(output_dir, "generations", f"{name}-step-{step}.jsonl")
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.part")
+    has_reasoning = any(answer.reasoning is not None for answer in answers)
     try:
         with partial.open("w", encoding="utf-8", newline="\n") as file:
-            file.writelines(map(_line, examples, answers))
+            file.writelines(_line(*pair, has_reasoning) for pair in zip(questions, answers, strict=True))
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

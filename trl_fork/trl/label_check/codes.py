@@ -1,10 +1,13 @@
 """The findings: how serious each is, and what it does to training."""
 
+from typing import NamedTuple
+
+
 CODES = {
     "no_trained_tokens": ("error", "No token is trained, so the row teaches nothing."),
     "labels_misaligned": ("error", "The labels do not line up with the input, so the model learns the wrong tokens."),
     "label_out_of_range": ("error", "A token is not in the model's vocabulary."),
-    "content_lost": ("error", "Some of the row's text never reaches the model."),
+    "content_lost": ("error", "Some of what the row says never reaches the model."),
     "eos_not_trained": ("error", "The answer does not end in a trained stop token, so the model will not stop."),
     "prompt_trained": ("error", "The prompt is trained, although it was meant to be masked."),
     "padding_trained": ("error", "Padding is trained, so the model learns to write it."),
@@ -13,4 +16,17 @@ CODES = {
     "truncated": ("warning", "The row is cut short."),
     "duplicate_special_token": ("warning", "A special token is doubled, which it will not be at inference."),
     "empty_completion": ("warning", "The answer is empty, so the model learns to say nothing."),
+    "empty_prompt": ("warning", "The pair has no prompt, so its answers are compared with no question."),
+    "identical_answers": ("warning", "The two answers are the same, so there is no preference to learn."),
+    "reasoning_dropped": ("warning", "The reasoning of an earlier turn is left out, as it is at inference."),
+    "column_ignored": ("warning", "A column that looks like input never reaches the model."),
 }
+
+
+class Fault(NamedTuple):
+    """`cause` continues the phrase "In row N,". The excerpt is `text`, or else the tokens around `position`."""
+
+    code: str
+    cause: str
+    position: int = -1
+    text: str | None = None

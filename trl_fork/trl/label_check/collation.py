@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..trainer.sft_trainer import DataCollatorForLanguageModeling
+from .subject import Subject
 
 
 class Sequence(NamedTuple):
@@ -20,12 +20,15 @@ class Sequence(NamedTuple):
             How many of its padding positions have a label.
         problem (`str`, *optional*):
             Why its labels could not be matched with its tokens.
+        has_pixels (`bool`):
+            Whether its batch has any input that could hold images or videos.
     """
 
     ids: np.ndarray
     labels: np.ndarray
     trained_padding: int = 0
     problem: str | None = None
+    has_pixels: bool = False
 
 
 def _sequence(ids: np.ndarray, labels: np.ndarray, mask: np.ndarray | None = None) -> Sequence:
@@ -37,9 +40,11 @@ def _sequence(ids: np.ndarray, labels: np.ndarray, mask: np.ndarray | None = Non
     return Sequence(ids, labels, trained_padding)
 
 
-def split_batch(batch: Mapping[str, Any]) -> list[Sequence]:
+def _split_batch(batch: Mapping[str, Any], task: str) -> list[Sequence]:
     ids = np.asarray(batch["input_ids"])
-    if "shift_labels" in batch:
+    if task != "sft":  # a reward model reads every token
+        labels = np.where(np.asarray(batch["completion_mask" if task == "dpo" else "attention_mask"]) != 0, ids, -100)
+    elif "shift_labels" in batch:
         labels = np.roll(np.asarray(batch["shift_labels"]), 1, axis=1)
     else:
         labels = np.array(batch["labels"]) if "labels" in batch else np.full_like(ids, -100)
@@ -70,33 +75,46 @@ def _in_row_order(sequences: list[Sequence], rows: list[Any]) -> list[Sequence]:
         return sequences
 
 
-def collate(collator: Any, rows: list[Any], columns: list[str] | None) -> list[Sequence]:
-    """Return all the sequences that `collator` makes of `rows`, which are not modified."""
-    if columns is not None:
-        rows = [{key: row[key] for key in columns if key in row} if isinstance(row, dict) else row for row in rows]
-    is_default = type(collator) is DataCollatorForLanguageModeling
-    sequences = split_batch(collator(rows if is_default else copy.deepcopy(rows)))
-    if not is_default:
+def sequences_of(batch: Mapping[str, Any], rows: list[Any], subject: Subject) -> list[Sequence]:
+    """Return all the sequences of the batch that the collator made of `rows`."""
+    has_pixels = any(word in key for key in batch for word in ("pixel", "image", "video", "patches", "embeds"))
+    sequences = [sequence._replace(has_pixels=has_pixels) for sequence in _split_batch(batch, subject.task)]
+    if not subject.is_builtin:
         return _in_row_order(sequences, rows) if len(sequences) == len(rows) else sequences
-    if not collator.padding_free and "seq_lengths" not in rows[0]:
+    if "attention_mask" in batch:
         return sequences
     # Without an attention mask, the padding of each row of the batch is a sequence of its own
     lengths = iter([length for row in rows for length in row.get("seq_lengths", [len(row["input_ids"])])])
     result, length = [], next(lengths, None)
     for sequence in sequences:
-        if len(sequence.ids) == length and (sequence.ids != collator.pad_token_id).any():
+        if len(sequence.ids) == length and (sequence.ids != subject.collator.pad_token_id).any():
             result.append(sequence)
             length = next(lengths, None)
     return result
 
 
-def collate_each(collator: Any, rows: list[Any], columns: list[str] | None) -> list[Sequence]:
-    """Return one sequence for each row: from one batch if the rows can be told apart in it, else one by one."""
-    sequences = collate(collator, rows, columns)
-    if len(sequences) == len(rows):
-        return sequences
+def collate(subject: Subject, rows: list[Any]) -> list[Sequence]:
+    """Return all the sequences that the collator makes of `rows`, which are not modified."""
+    if (columns := subject.columns) is not None:
+        rows = [{key: row[key] for key in columns if key in row} if isinstance(row, dict) else row for row in rows]
+    return sequences_of(subject.collator(rows if subject.is_builtin else copy.deepcopy(rows)), rows, subject)
+
+
+def by_row(sequences: list[Sequence], count: int, subject: Subject) -> list[list[Sequence]] | None:
+    """Give each of `count` rows its sequences, if they can be told apart."""
+    if len(sequences) != count * len(subject.answers):
+        return None
+    return [sequences[row::count] for row in range(count)]
+
+
+def collate_each(subject: Subject, rows: list[Any]) -> list[list[Sequence]]:
+    """Return each row's sequences: from one batch if the rows can be told apart in it, else one by one."""
+    sequences = collate(subject, rows)
+    if (result := by_row(sequences, len(rows), subject)) is not None:
+        return result
     if len(rows) > 1:
-        return [collate_each(collator, [row], columns)[0] for row in rows]
+        return [collate_each(subject, [row])[0] for row in rows]
     empty = Sequence(np.zeros(0, int), np.zeros(0, int))
-    ids, labels, padding, problems = zip(empty, *sequences, strict=True)
-    return [Sequence(np.concatenate(ids), np.concatenate(labels), sum(padding), problems[-1])]
+    ids, labels, padding, problems, pixels = zip(empty, *sequences, strict=True)
+    joined = Sequence(np.concatenate(ids), np.concatenate(labels), sum(padding), problems[-1], pixels[-1])
+    return [[joined] * len(subject.answers)]

@@ -1,20 +1,17 @@
-"""Turn a report into text. Whatever comes from the dataset is escaped, so it cannot act on the terminal."""
+"""Turn tokens into text. Whatever comes from the dataset is escaped, so it cannot act on the terminal."""
 
 import os
 import re
 import sys
-import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ..escaping import escape
 
-if TYPE_CHECKING:
-    from .report import Finding, LabelReport
 
 _COLORS = {"trained": "32", "ignored": "2", "error": "1;31", "warning": "1;33", "accepted": "2"}
-# Control characters, line separators, and the marks that reverse the direction of text
-_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 _FOLD_RUN = 6
 _TABLE_LINES = 160
 _SPAN_EDGE = 12
@@ -48,10 +45,6 @@ def pieces_of(tokenizer: Any, ids: list[int]) -> list[str]:
     return pieces
 
 
-def escape(text: str) -> str:
-    return _UNSAFE.sub(lambda match: repr(match[0])[1:-1], text)
-
-
 def _runs(items: list[Any]) -> list[tuple[Any, int]]:
     """Pair each item with 1, except that a long run of one item becomes a single pair with its length."""
     runs = [(item, len(list(group))) for item, group in groupby(items)]
@@ -62,21 +55,21 @@ def folded(pieces: list[str]) -> str:
     return "".join(piece if count == 1 else f"{piece} ×{count:,} " for piece, count in _runs(pieces))
 
 
-def _paint(text: str, kind: str, color: bool) -> str:
+def paint(text: str, kind: str, color: bool) -> str:
     return f"\x1b[{_COLORS[kind]}m{text}\x1b[0m" if color else text
 
 
-def _sample_lines(sample: Sample, color: bool) -> list[str]:
+def sample_lines(sample: Sample, title: str, color: bool) -> list[str]:
     tokens = list(zip(sample.input_ids, sample.labels, sample.pieces, strict=True))
     spans = [
         (kind, list(group)) for kind, group in groupby(tokens, lambda t: "ignored" if t[1] == -100 else "trained")
     ]
-    lines = ["First sample:"]
+    lines = [title]
     for kind, span in spans:
         text = folded([piece for _, _, piece in span])
         if len(text) > 3 * _TEXT_EDGE:
             text = f"{text[:_TEXT_EDGE]} … {len(text) - 2 * _TEXT_EDGE:,} characters … {text[-_TEXT_EDGE:]}"
-        lines += [_paint(f"  {kind} | {escape(line)}", kind, color) for line in re.findall(r".*\n|.+", text)]
+        lines += [paint(f"  {kind} | {escape(line)}", kind, color) for line in re.findall(r".*\n|.+", text)]
 
     # The token comes last because its width on screen is unknown
     lines += ["", f"  {'id':>8} {'label':>8}  token"]
@@ -92,40 +85,14 @@ def _sample_lines(sample: Sample, color: bool) -> list[str]:
         if is_long and len(rows) > 3 * _SPAN_EDGE:
             hidden = sum(count for _, count in table[_SPAN_EDGE:-_SPAN_EDGE])
             rows[_SPAN_EDGE:-_SPAN_EDGE] = [f"  {'':>17}  … {hidden:,} more {kind} tokens"]
-        lines += [_paint(row, kind, color) for row in rows]
+        lines += [paint(row, kind, color) for row in rows]
     return lines
 
 
-def summary(finding: "Finding") -> str:
-    more = f" and {finding.count - 10:,} more" if finding.count > 10 else ""
-    rows = ", ".join(map(str, finding.rows[:10]))
-    return f"{finding.code} in {finding.count:,} row{'s' * (finding.count != 1)} ({rows}{more})"
-
-
-def render(report: "LabelReport", color: bool) -> str:
-    lines = [f"Labels of the {escape(report.dataset)} dataset", ""]
-    if report.sample is not None:
-        lines += [*_sample_lines(report.sample, color), ""]
-    share = report.trained_tokens / max(report.tokens, 1)
-    lengths = ", ".join(f"{name} {value:,}" for name, value in report.lengths.items())
-    lines.append(
-        f"Rows: {report.rows:,}. Tokens: {report.tokens:,}. Trained: {report.trained_tokens:,} ({share:.1%})."
-    )
-    lines += [f"Lengths before truncation: {lengths or 'none'} (max_length={report.max_length}).", *report.notes, ""]
-    for finding in report.findings:
-        kind = "accepted" if finding.accepted else finding.severity
-        lines.append(_paint(f"{kind.upper()} {summary(finding)}", kind, color))
-        lines += textwrap.wrap(escape(finding.message), 110, initial_indent="  ", subsequent_indent="  ")
-        lines += [f"  Row {finding.rows[0]}: {escape(finding.excerpt)}", ""] if finding.rows else [""]
-    if not report.findings:
-        lines += ["No findings.", ""]
-    return "\n".join(lines)
-
-
-def show(report: "LabelReport") -> None:
-    """Write the report to standard output, in colour if that is a terminal that wants it."""
+def show(render: Callable[[bool], str]) -> None:
+    """Write a report to standard output, in colour if that is a terminal that wants it."""
     color = sys.stdout.isatty() or bool(os.environ.get("FORCE_COLOR"))
-    text = render(report, color and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb")
+    text = render(color and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb")
     encoding = sys.stdout.encoding or "utf-8"
     sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
     sys.stdout.flush()

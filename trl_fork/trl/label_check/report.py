@@ -1,9 +1,11 @@
 """The result of a label check."""
 
+import textwrap
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from .rendering import Sample, render
+from ..escaping import escape
+from .rendering import Sample, paint, sample_lines
 
 
 @dataclass
@@ -40,6 +42,11 @@ class Finding:
     def count(self) -> int:
         return len(self.rows)
 
+    def summary(self) -> str:
+        more = f" and {self.count - 10:,} more" if self.count > 10 else ""
+        rows = ", ".join(map(str, self.rows[:10]))
+        return f"{self.code} in {self.count:,} row{'s' * (self.count != 1)} ({rows}{more})"
+
 
 @dataclass
 class LabelReport:
@@ -66,7 +73,9 @@ class LabelReport:
         notes (`list[str]`):
             How to read the figures: what a partial scan covers, and what rows mean under packing.
         sample (`Sample`, *optional*):
-            The first sequence, as the model gets it.
+            The first sequence, as the model gets it. Of a pair, it is the chosen one.
+        rejected_sample (`Sample`, *optional*):
+            The rejected sequence of the first pair.
     """
 
     dataset: str
@@ -79,6 +88,7 @@ class LabelReport:
     partial: bool
     notes: list[str]
     sample: Sample | None = field(repr=False)
+    rejected_sample: Sample | None = field(default=None, repr=False)
 
     @property
     def errors(self) -> list[Finding]:
@@ -87,10 +97,30 @@ class LabelReport:
 
     def to_dict(self) -> dict[str, Any]:
         findings = [{"count": finding.count, **vars(finding)} for finding in self.findings]
-        return vars(self) | {"findings": findings, "sample": self.sample and asdict(self.sample)}
+        result = vars(self) | {"findings": findings, "sample": self.sample and asdict(self.sample)}
+        if rejected := result.pop("rejected_sample"):
+            result["rejected_sample"] = asdict(rejected)
+        return result
 
     def render(self, color: bool = False) -> str:
-        return render(self, color)
+        lines = [f"Labels of the {escape(self.dataset)} dataset", ""]
+        if self.sample is not None and self.rejected_sample is not None:
+            lines += [*sample_lines(self.sample, "First sample, chosen:", color), ""]
+            lines += [*sample_lines(self.rejected_sample, "First sample, rejected:", color), ""]
+        elif self.sample is not None:
+            lines += [*sample_lines(self.sample, "First sample:", color), ""]
+        share = self.trained_tokens / max(self.tokens, 1)
+        lengths = ", ".join(f"{name} {value:,}" for name, value in self.lengths.items())
+        lines.append(f"Rows: {self.rows:,}. Tokens: {self.tokens:,}. Trained: {self.trained_tokens:,} ({share:.1%}).")
+        lines += [f"Lengths before truncation: {lengths or 'none'} (max_length={self.max_length}).", *self.notes, ""]
+        for finding in self.findings:
+            kind = "accepted" if finding.accepted else finding.severity
+            lines.append(paint(f"{kind.upper()} {finding.summary()}", kind, color))
+            lines += textwrap.wrap(escape(finding.message), 110, initial_indent="  ", subsequent_indent="  ")
+            lines += [f"  Row {finding.rows[0]}: {escape(finding.excerpt)}", ""] if finding.rows else [""]
+        if not self.findings:
+            lines += ["No findings.", ""]
+        return "\n".join(lines)
 
     def __str__(self) -> str:
         return self.render()

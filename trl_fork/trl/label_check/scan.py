@@ -1,29 +1,30 @@
-"""Read a dataset through the trainer's collator, apply the rules, and add up the report."""
+"""Apply the rules to rows as the collator makes them, and add up the report."""
 
 import copy
-import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
 
-from ..trainer.sft_trainer import DataCollatorForVisionLanguageModeling
-from .codes import CODES
+from ..rows.preparation import Mode, Prepared
+from .codes import CODES, Fault
 from .collation import Sequence, collate, collate_each
 from .rendering import Sample, folded, pieces_of
 from .report import Finding, LabelReport
-from .sources import Preparation, Row, Rows, is_stream, read
+from .sources import Row, Rows, is_stream, read, whole_ids
+from .subject import Subject
 from .text_rules import TextRules
-from .token_rules import Fault, TokenRules
+from .token_rules import TokenRules
 
 
 _EXCERPT = 12  # tokens on each side
 
 
-def _batches(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
+def batches(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
     iterator = iter(items)
     while batch := list(islice(iterator, size)):
         yield batch
@@ -32,54 +33,42 @@ def _batches(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
 class Scan:
     """One pass over one dataset. It holds a batch at a time, and the numbers of the faulty rows."""
 
-    def __init__(self, trainer: Any, name: str, dataset: Any, preparation: Preparation | None) -> None:
-        self.trainer, self.args, self.name = trainer, trainer.args, name
-        self.dataset, self.preparation = dataset, preparation
-        self.rows = Rows(dataset, preparation, self.args, self.args.check_labels_max_rows)
+    def __init__(self, subject: Subject, name: str, prepared: Prepared) -> None:
+        self.subject, self.args, self.name, self.prepared = subject, subject.args, name, prepared
         self.batch_size = self.args.per_device_train_batch_size if name == "train" else self.args.eval_batch_size
-        try:  # a collator may keep state, such as a random generator of its own
-            is_ours = type(trainer.data_collator).__module__ == DataCollatorForVisionLanguageModeling.__module__
-            shared = {
-                id(item): item for item in (trainer, trainer.model, trainer.processing_class, trainer._tokenizer)
-            }
-            self.collator = trainer.data_collator if is_ours else copy.deepcopy(trainer.data_collator, shared)
-        except (TypeError, RuntimeError):
-            self.collator = trainer.data_collator
-        trainer._set_signature_columns_if_needed()
-        self.columns = trainer._signature_columns if self.args.remove_unused_columns else None
-        self.is_vision = isinstance(self.collator, DataCollatorForVisionLanguageModeling)
-        self.was_tokenized = preparation is None or "input_ids" in next(read(preparation.source, np.arange(1)))
-        self.token_rules = TokenRules(trainer)
-        self.text_rules = TextRules(trainer, renders=self.is_vision or not self.was_tokenized)
+        self.token_rules = TokenRules(subject)
+        self.text_rules = TextRules(subject, prepared.is_own)
 
         self.findings: dict[str, Finding] = {}
+        self.causes: dict[str, str] = {}
         self.lengths: Counter[int] = Counter()
         self.stop_positions: set[int] = set()
         self.tokens = self.trained_tokens = self.kept = 0
-        self.sample: Sample | None = None
+        self.samples: list[Sample] = []
 
-    def _record(self, number: int, fault: Fault, ids: np.ndarray) -> None:
+    def _record(self, number: int, fault: Fault, ids: Any) -> None:
         if fault.code not in self.findings:
             position = fault.position % max(len(ids), 1)
             window = ids[max(position - _EXCERPT - _EXCERPT * (fault.position < 0), 0) : position + _EXCERPT]
-            excerpt = fault.text or folded(pieces_of(self.trainer._tokenizer, window.tolist()))
+            excerpt = fault.text or folded(pieces_of(self.subject.tokenizer, np.asarray(window).tolist()))
             severity, effect = CODES[fault.code]
             message = f"{effect} In row {number}, {fault.cause}"
             accepted = fault.code in (self.args.accept_label_findings or ())
             self.findings[fault.code] = Finding(fault.code, severity, [], message, excerpt[:300], self.name, accepted)
+            self.causes[fault.code] = fault.cause
         if self.findings[fault.code].rows[-1:] != [number]:
             self.findings[fault.code].rows.append(number)
 
     def _count(self, sequence: Sequence) -> None:
         self.tokens += len(sequence.ids)
         self.trained_tokens += int(np.count_nonzero(sequence.labels != -100) + sequence.trained_padding)
-        if self.sample is None:
+        if len(self.samples) < len(self.subject.answers):
             ids = sequence.ids.tolist()
-            self.sample = Sample(ids, sequence.labels.tolist(), pieces_of(self.trainer._tokenizer, ids))
+            self.samples.append(Sample(ids, sequence.labels.tolist(), pieces_of(self.subject.tokenizer, ids)))
 
-    def _collate(self, rows: list[Row]) -> list[Sequence]:
+    def _collate(self, rows: list[Row]) -> list[list[Sequence]]:
         try:
-            return collate_each(self.collator, [row.final for row in rows], self.columns) if rows else []
+            return collate_each(self.subject, [row.final for row in rows]) if rows else []
         except Exception as error:
             for row in rows if len(rows) > 1 else ():
                 self._collate([row])
@@ -89,6 +78,10 @@ class Scan:
     def _uncollated(self, row: Row) -> Fault | None:
         """The fault of a row that the collator never gets, or could not pad."""
         whole = row.whole
+        if row.dropped is not None:
+            return Fault(
+                "rows_dropped", f"it {row.dropped}", text=None if whole_ids(whole, self.subject.task) else " "
+            )
         if not isinstance(whole, Mapping) or "input_ids" not in whole or "labels" not in whole:
             return None
         if len(whole["labels"]) != len(whole["input_ids"]):
@@ -108,95 +101,131 @@ class Scan:
             first,
         )
 
-    def _whole_length(self, row: Row, sequence: Sequence) -> int:
-        if self.preparation is not None and len(row.whole["input_ids"]) > len(row.final["input_ids"]):
-            return len(row.whole["input_ids"])
-        if self.is_vision and len(sequence.ids) == self.collator.max_length:
-            uncut = dataclasses.replace(self.collator, max_length=None)
-            return len(collate_each(uncut, [row.final], self.columns)[0].ids)
-        return len(sequence.ids)
+    def _whole_ids(self, row: Row, sequences: list[Sequence]) -> list[Any]:
+        """The tokens of each sequence as they were before truncation."""
+        given, collated = whole_ids(row.whole, self.subject.task), [sequence.ids for sequence in sequences]
+        if given is not None:
+            return [max(pair, key=len) for pair in zip(collated, given, strict=True)]
+        if self.subject.is_builtin and self.args.max_length in map(len, collated):
+            uncut = copy.copy(self.subject.collator)
+            uncut.max_length = None
+            return [sequence.ids for sequence in collate_each(replace(self.subject, collator=uncut), [row.final])[0]]
+        return collated
 
-    def _inspect(self, row: Row, sequence: Sequence) -> None:
+    def _truncation(self, sequence: Sequence, length: int, lost_end: bool) -> Fault:
+        lost = "end" if lost_end else "start"
+        if lost_end and not self.token_rules.ends_in_stop(sequence.ids.tolist()):
+            lost += ", and with it the stop token"
+        cause = f"max_length={self.args.max_length} keeps {len(sequence.ids):,} of {length:,} tokens"
+        return Fault("truncated", f"{cause}, so it loses its {lost}. Raise `max_length`.", -lost_end)
+
+    def _inspect_tokens(self, row: Row, sequence: Sequence, length: int) -> None:
         whole, final = (item if isinstance(item, Mapping) else {} for item in (row.whole, row.final))
-        length, kept = self._whole_length(row, sequence), len(sequence.ids)
-        self.lengths[length] += 1
-        self.kept += 1
-        lost_end = length > kept and (self.args.truncation_mode == "keep_start" or self._is_packed)
-        if length > kept:
-            lost = "end" if lost_end else "start"
-            if lost_end and not self.token_rules.ends_in_stop(sequence.ids.tolist()):
-                lost += ", and with it the stop token"
-            cause = f"max_length={self.args.max_length} keeps {kept:,} of {length:,} tokens, so it loses its {lost}."
-            self._record(row.number, Fault("truncated", f"{cause} Raise `max_length`.", -lost_end), sequence.ids)
+        limit = self.args.max_length
+        is_cut = len(sequence.ids) < length and (self.subject.is_builtin or len(sequence.ids) == limit)
+        lost_end = is_cut and (not self.subject.keeps_end or self.prepared.is_packed)
+        if is_cut:
+            self._record(row.number, self._truncation(sequence, length, lost_end), sequence.ids)
         if "attention_mask" in whole and "attention_mask" not in final:
             final = {**final, "attention_mask": whole["attention_mask"]}
-        for fault in (*self.token_rules(whole, final, sequence, lost_end), *self.text_rules(whole, sequence.ids)):
-            if fault.code == "no_trained_tokens" and length > kept:
-                fault = fault._replace(cause=f"max_length={self.args.max_length} cuts off the whole answer. Raise it.")
+        for fault in self.token_rules(whole, final, sequence, lost_end):
+            if fault.code == "no_trained_tokens" and is_cut:
+                fault = fault._replace(cause=f"max_length={limit} cuts off the whole answer. Raise it.")
             self._record(row.number, fault, sequence.ids)
             if fault.code == "eos_not_trained" and len(self.stop_positions) < 2 and sequence.labels[1:].min() >= 0:
                 self.stop_positions.update(filter(None, [self.token_rules.last_stop(sequence)]))
-        if not self._is_packed:
-            self._count(sequence)
 
-    @property
-    def _is_packed(self) -> bool:
-        return self.preparation is not None and self.preparation.packed
+    def _inspect_text(self, row: Row, ids: list[Any], sequences: list[Sequence]) -> None:
+        is_readable = all(0 <= np.min(item, initial=0) <= np.max(item, initial=0) < 2**31 for item in ids)
+        for fault in (
+            self.text_rules(row.whole, ids, sequences) if isinstance(row.whole, Mapping) and is_readable else ()
+        ):
+            self._record(row.number, fault, ids[0])
 
-    def _count_packed(self) -> None:
+    def inspect(self, row: Row, sequences: list[Sequence]) -> None:
+        ids = self._whole_ids(row, sequences)
+        self.lengths[max(map(len, ids))] += 1
+        self.kept += 1
+        for sequence, whole in zip(sequences, ids, strict=True):
+            self._inspect_tokens(row, sequence, len(whole))
+            if not self.prepared.is_packed:
+                self._count(sequence)
+        self._inspect_text(row, ids, sequences)
+        if len(sequences) == 2 and np.array_equal(sequences[0].ids, sequences[1].ids):
+            cause = "they do not differ within `max_length`. Remove the row, or raise `max_length`."
+            self._record(row.number, Fault("identical_answers", cause), ids[0])
+
+    def add(self, rows: list[Row], collates: bool = True) -> None:
+        """Check some rows. Without `collates`, only what shows before the collator is checked."""
+        usable = []
+        for row in rows:
+            fault, ids = self._uncollated(row), whole_ids(row.whole, self.subject.task)
+            if fault is None and collates:
+                usable.append(row)
+                continue
+            self.lengths[max(map(len, ids or [[]]))] += 1
+            if fault is not None:
+                self._record(row.number, fault, ids[0] if ids else [])
+            elif ids and len(ids[0]) > len(row.final.get("input_ids", ids[0])):
+                kept = Sequence(np.asarray(row.final["input_ids"]), np.asarray(row.final["labels"]))
+                self._record(row.number, self._truncation(kept, len(ids[0]), not self.subject.keeps_end), kept.ids)
+            if ids is not None:
+                self._inspect_text(row, ids, [])
+        for row, sequences in zip(usable, self._collate(usable), strict=True):
+            self.inspect(row, sequences)
+
+    def _count_packed(self, rows: Rows) -> None:
         """Take the totals and the sample from the packed rows, since packing moves and cuts the sequences."""
-        self.rows.notes.append(
+        rows.notes.append(
             "Packing is on: row numbers and lengths are those of your rows before packing, each checked on its own. "
             "The token counts and the sample come from the packed sequences."
         )
         budget = sum(length * count for length, count in self.lengths.items())
-        for batch in _batches(read(self.dataset), self.batch_size):
-            for sequence in collate(self.collator, batch, self.columns):
+        for batch in batches(read(self.prepared.final), self.batch_size):
+            for sequence in collate(self.subject, batch):
                 self._count(sequence)
-            if self.rows.partial and self.tokens >= budget:
+            if rows.partial and self.tokens >= budget:
                 break
 
-    def run(self) -> LabelReport:
-        hide = self.args.disable_tqdm or not self.trainer.is_world_process_zero()
-        total = None if is_stream(self.dataset) else self.rows.total
-        progress = tqdm(iter(self.rows), f"Checking {self.name} labels", total, delay=2, disable=hide, unit=" rows")
-        for batch in _batches(progress, self.batch_size):
-            usable = []
-            for row in batch:
-                if fault := self._uncollated(row):
-                    self.lengths[len(row.whole["input_ids"])] += 1
-                    for each in (fault, *self.text_rules(row.whole, row.whole["input_ids"])):
-                        self._record(row.number, each, np.asarray(row.whole["input_ids"]))
-                else:
-                    usable.append(row)
-            for row, sequence in zip(usable, self._collate(usable), strict=True):
-                self._inspect(row, sequence)
-        if self._is_packed and "labels_misaligned" not in self.findings:
-            self._count_packed()
-        return self._report()
-
-    def _report(self) -> LabelReport:
-        rows = self.lengths.total()
+    def found(self) -> list[Finding]:
+        """The findings so far, errors first."""
         # Equal blocks of concatenated documents have their stop tokens wherever the documents end
-        if self.was_tokenized and len(self.lengths) == 1 and len(self.stop_positions) > 1:
-            del self.findings["eos_not_trained"]
+        is_given = not self.prepared.is_own or self.prepared.mode is Mode.UNTOUCHED
+        is_blocks = is_given and len(self.lengths) == 1 and len(self.stop_positions) > 1
+        codes = [code for code in CODES if code in self.findings and not (is_blocks and code == "eos_not_trained")]
+        return [self.findings[code] for code in codes]
+
+    def run(self, show_progress: bool) -> LabelReport:
+        """Check the whole dataset, or as much of it as `check_labels_max_rows` allows."""
+        rows = Rows(self.prepared, self.subject, self.args.check_labels_max_rows)
+        total = None if is_stream(rows.source) else rows.total
+        progress = tqdm(iter(rows), f"Checking {self.name} labels", total, delay=2, disable=not show_progress)
+        for batch in batches(progress, self.batch_size):
+            self.add(batch)
+        if self.prepared.is_packed and "labels_misaligned" not in self.findings:
+            self._count_packed(rows)
         if not self.kept and not {"no_trained_tokens", "labels_misaligned"} & self.findings.keys():
             dropped = self.findings.get("rows_dropped")
             cause = "as in every other, nothing is left. Raise `max_length`." if dropped else "there is none."
-            self._record(0, Fault("no_trained_tokens", cause, text=dropped.excerpt if dropped else " "), np.zeros(0))
+            self._record(0, Fault("no_trained_tokens", cause, text=dropped.excerpt if dropped else " "), [])
             self.findings["no_trained_tokens"].rows = list(dropped.rows) if dropped else []
-        lengths = sorted(self.lengths)
+        return self._report(rows)
+
+    def _report(self, rows: Rows) -> LabelReport:
+        count = self.lengths.total()
+        lengths = sorted(length for length in self.lengths if length)  # a raw row that was dropped has none
         ranks = np.cumsum([self.lengths[length] for length in lengths])
-        shares = {"min": 0, "p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1} if rows else {}
+        shares = {"min": 0, "p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1} if lengths else {}
         return LabelReport(
             dataset=self.name,
-            rows=rows,
+            rows=count,
             tokens=self.tokens,
             trained_tokens=self.trained_tokens,
-            lengths={name: lengths[np.searchsorted(ranks, share * rows)] for name, share in shares.items()},
+            lengths={name: lengths[np.searchsorted(ranks, share * ranks[-1])] for name, share in shares.items()},
             max_length=self.args.max_length,
-            findings=[self.findings[code] for code in CODES if code in self.findings],
-            partial=self.rows.partial,
-            notes=self.rows.notes,
-            sample=self.sample,
+            findings=self.found(),
+            partial=rows.partial,
+            notes=rows.notes,
+            sample=self.samples[0] if self.samples else None,
+            rejected_sample=self.samples[1] if len(self.samples) > 1 else None,
         )

@@ -1,7 +1,6 @@
-"""Pair each row that the user passed with what preparation made of it."""
+"""Pair each row that the user passed with what the collator gets of it."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -10,7 +9,8 @@ import torch
 from datasets import Dataset
 
 from ..media import MEDIA_COLUMNS, first_media_row, undecoded
-from ..trainer.sft_config import SFTConfig
+from ..rows.preparation import Mode, Prepared
+from .subject import Subject
 
 
 STREAM_ROWS = 10_000
@@ -18,34 +18,13 @@ IMAGE_ROWS = 200
 _CHUNK = 256
 
 
-@dataclass
-class Preparation:
-    """
-    The stages of one dataset in `SFTTrainer._prepare_dataset`.
-
-    Args:
-        source:
-            The dataset as it was passed.
-        labelled:
-            The same rows in the same order, tokenized and with labels, but not yet truncated.
-        final:
-            What is trained on: truncated, filtered, shuffled and packed.
-        packed (`bool`):
-            Whether `final` is packed.
-    """
-
-    source: Any
-    labelled: Any
-    final: Any
-    packed: bool
-
-
 class Row(NamedTuple):
-    """`whole` is the row before truncation, and `final` what the collator gets, or `None` if the row is dropped."""
+    """`whole` is the row before truncation, and `final` what the collator gets. If that is `None`, it is `dropped`."""
 
     number: int
     whole: Any
     final: Any
+    dropped: str | None = None
 
 
 def is_stream(dataset: Any) -> bool:
@@ -57,8 +36,9 @@ def read(dataset: Any, indices: np.ndarray | None = None) -> Iterator[Any]:
         yield from dataset
         return
     indices = np.arange(len(dataset)) if indices is None else indices
-    for start in range(0, len(indices), _CHUNK):
-        chunk = indices[start : start + _CHUNK].tolist()
+    size = _CHUNK if isinstance(dataset, Dataset) and not set(MEDIA_COLUMNS) & set(dataset.column_names) else 4
+    for start in range(0, len(indices), size):
+        chunk = indices[start : start + size].tolist()
         if not isinstance(dataset, Dataset):
             yield from (dataset[index] for index in chunk)
             continue
@@ -66,68 +46,71 @@ def read(dataset: Any, indices: np.ndarray | None = None) -> Iterator[Any]:
         yield from (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
 
 
+def whole_ids(row: Any, task: str) -> list[list[int]] | None:
+    """The tokens of each of a row's sequences, if it has them."""
+    if not isinstance(row, Mapping):
+        return None
+    if task == "sft":
+        return [row["input_ids"]] if "input_ids" in row else None
+    if "chosen_ids" not in row:
+        return None
+    prompt = list(row["prompt_ids"]) if task == "dpo" else []
+    return [prompt + list(row[key]) for key in ("chosen_ids", "rejected_ids")]
+
+
+def _truncated(number: int, row: dict[str, Any], subject: Subject, is_packed: bool) -> Row:
+    """What SFT's preparation does to one row."""
+    limit = subject.args.max_length
+    if limit is None or (is_packed and subject.args.packing_strategy != "bfd"):
+        return Row(number, row, row)
+    kept = slice(-limit, None) if subject.keeps_end and not is_packed else slice(limit)
+    final = row | {"input_ids": row["input_ids"][kept], "labels": row["labels"][kept]}
+    return Row(number, row, final if is_packed or any(label != -100 for label in final["labels"]) else None)
+
+
+def follow(number: int, row: Any, prepared: Prepared, subject: Subject) -> Row:
+    """Find out what becomes of a row of `prepared.whole`."""
+    if prepared.final is prepared.whole:
+        return Row(number, row, row)
+    if prepared.mode is Mode.TOKENIZED and subject.task == "sft":
+        return _truncated(number, row, subject, prepared.is_packed)
+    judge = prepared.judge.raw if prepared.mode is Mode.BATCHWISE else prepared.judge.tokenized
+    dropped = judge(row, number).too_long
+    return Row(number, row, None if dropped else row, dropped)
+
+
 class Rows:
     """The rows of one scan, in the user's order, and notes on what the scan covers."""
 
-    def __init__(self, dataset: Any, preparation: Preparation | None, args: SFTConfig, max_rows: int | None) -> None:
-        self.dataset, self.preparation, self.args = dataset, preparation, args
+    def __init__(self, prepared: Prepared, subject: Subject, max_rows: int | None) -> None:
+        self.prepared, self.subject = prepared, subject
         self.notes: list[str] = []
         self.partial = False
-        self.source = undecoded(dataset if preparation is None else preparation.labelled)
+        self.source = undecoded(prepared.whole) if subject.is_builtin else prepared.whole
         self.indices = None
         if is_stream(self.source):
             self.total = max_rows or STREAM_ROWS
             return
         size = len(self.source)
-        first = next(read(self.source, np.arange(min(size, 1))), None)
-        has_images = isinstance(first, dict) and "input_ids" not in first and self._has_images(first)
-        self.total = min(size, max_rows or (IMAGE_ROWS if has_images else size))
+        self.total = min(size, max_rows or (IMAGE_ROWS if self._has_images() else size))
         self.indices = np.linspace(0, size - 1, self.total).round().astype(int)
         if self.total < size:
             self._note_partial(f"a sample of {self.total:,} of the {size:,} rows, evenly spaced, was read.")
 
-    def _has_images(self, first: dict[str, Any]) -> bool:
+    def _has_images(self) -> bool:
+        first = next(read(undecoded(self.source), np.arange(min(len(self.source), 1))), None)
+        if not isinstance(first, dict) or whole_ids(first, self.subject.task) is not None:
+            return False
         return any(column in first for column in MEDIA_COLUMNS) or first_media_row(self.source) is not None
 
     def _note_partial(self, text: str) -> None:
         self.partial = True
         self.notes.append(f"Partial scan: {text} Set `check_labels_max_rows` to read more.")
 
-    def _truncated(self, row: dict[str, Any]) -> dict[str, Any] | None:
-        """What preparation does to one row, for when the result cannot be looked up."""
-        assert self.preparation is not None
-        limit, packed = self.args.max_length, self.preparation.packed
-        if limit is None or (packed and self.args.packing_strategy != "bfd"):
-            return row
-        kept = slice(-limit, None) if self.args.truncation_mode == "keep_end" and not packed else slice(limit)
-        row = row | {"input_ids": row["input_ids"][kept], "labels": row["labels"][kept]}
-        return row if packed or any(label != -100 for label in row["labels"]) else None
-
-    def _places(self) -> np.ndarray:
-        """Where each row is in the final dataset, or -1 if it was dropped."""
-        kept = np.arange(len(self.source))
-        if len(self.dataset) != len(kept):
-            rows = read(self.source.select_columns(["input_ids", "labels"]))
-            kept = kept[np.fromiter((self._truncated(row) is not None for row in rows), bool)]
-        if self.args.shuffle_dataset and len(kept):
-            kept = np.array(Dataset.from_dict({"row": kept}).shuffle(seed=self.args.seed)[:]["row"])
-        places = np.full(len(self.source), -1)
-        places[kept] = np.arange(len(kept))
-        return places
-
     def __iter__(self) -> Iterator[Row]:
         rows = read(self.source, self.indices)
         numbers = range(self.total) if self.indices is None else map(int, self.indices)
-        numbered = zip(numbers, rows, strict=False)
-        if self.preparation is None:
-            yield from (Row(number, row, row) for number, row in numbered)
-        elif self.preparation.packed or self.indices is None:
-            yield from (Row(number, row, self._truncated(row)) for number, row in numbered)
-        else:
-            dataset, places = self.dataset, self._places()
-            if self.args.remove_unused_columns:  # reading the text a second time would only cost time
-                dataset = dataset.select_columns(["input_ids", "labels", *{"seq_lengths"} & {*dataset.column_names}])
-            finals = read(dataset, places[self.indices][places[self.indices] >= 0])
-            yield from (Row(number, row, next(finals) if places[number] >= 0 else None) for number, row in numbered)
+        for number, row in zip(numbers, rows, strict=False):
+            yield follow(number, row, self.prepared, self.subject)
         if self.indices is None and any(True for _ in islice(rows, 1)):
             self._note_partial(f"only the first {self.total:,} rows of the stream were read.")

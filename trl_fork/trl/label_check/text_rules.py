@@ -1,104 +1,145 @@
-"""Faults that show in a row's text: what it says, against what the trainer makes of it."""
+"""Faults that show in a row's text: what it says, against what the model gets."""
 
-import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jinja2 import TemplateError
+import numpy as np
 
-from ..data_utils import prepare_multimodal_messages
-from .token_rules import Fault
+from ..media import MEDIA_COLUMNS, has_media
+from ..rows import Example
+from ..rows.layouts import CONTEXTS, QUESTIONS, SYSTEMS
+from ..rows.turns import Message, is_masked, text_of
+from .codes import Fault
+from .collation import Sequence
+from .conservation import Decoded, pieces_of_turn, split_reasoning, tool_names
+from .subject import Subject
 
 
-def _text(message: Mapping[str, Any]) -> str | None:
-    content = message.get("content")
-    if isinstance(content, list):
-        return "".join(part.get("text") or "" for part in content if isinstance(part, dict))
-    return None if content is None else str(content)
-
-
-def _marked(message: Mapping[str, Any], index: int) -> dict[str, Any]:
-    mark = f"zq{index}qz"
-    return {
-        **message,
-        "content": [{"type": "text", "text": mark}] if isinstance(message.get("content"), list) else mark,
-    }
+_TEXT_COLUMNS = {*QUESTIONS, *SYSTEMS, *CONTEXTS, "history", "reasoning", "reasoning_content", "thinking"} - {"prompt"}
+_MEDIA_COLUMN = re.compile(r"(image|img|picture|photo|video|audio)s?(_?(path|url|file|filename|name)s?)?")
+_TAG = re.compile("<(image|video|audio)>")
+_REMEDIES = {
+    "text": "Use the roles that the chat template knows (usually system, user, assistant and tool) and the form of "
+    "`content` that it reads (a string, or a list of parts), or another template.",
+    "reasoning": "Put it where the chat template reads it (`reasoning_content`, `thinking`, or a `<think>` block in "
+    "`content`), or use a template for reasoning.",
+    "tool call": "Use a chat template that supports tools, or write the call into `content`.",
+}
 
 
 class TextRules:
-    def __init__(self, trainer: Any, renders: bool) -> None:
-        """`renders` says whether it is the trainer that turns these rows into tokens."""
-        self.trainer, self.renders = trainer, renders
-        self.eos = trainer._tokenizer.eos_token or ""
-        self._lost: dict[Any, list[int]] = {}
+    def __init__(self, subject: Subject, is_own: bool) -> None:
+        """`is_own` says whether the rows' tokens are made from their text, rather than given beside it."""
+        self.subject, self.tokenizer, self.is_own = subject, subject.tokenizer, is_own
+        self.eos = self.tokenizer.eos_token or ""
+        self.text_field = subject.args.dataset_text_field if subject.task == "sft" else "text"
+        special = (self.tokenizer.eos_token_id, self.tokenizer.bos_token_id, self.tokenizer.pad_token_id)
+        self.unknown_id = None if self.tokenizer.unk_token_id in special else self.tokenizer.unk_token_id
 
-    def _lost_turns(self, row: Mapping[str, Any], messages: list[Any]) -> list[int]:
-        """
-        Find the turns that the chat template leaves out, by rendering a marker in place of each.
+    def _example(self, row: Mapping[str, Any]) -> Example | None:
+        prompt = row.get("prompt")
+        if self.subject.task == "reward" and prompt and row.get("chosen", prompt[:0])[: len(prompt)] == prompt:
+            row = {**row, **{key: row[key][len(prompt) :] for key in ("chosen", "rejected")}}  # preparation joins them
+        try:
+            return Example.from_row(row, self.subject.encoder.processing_class, self.subject.task, self.text_field)
+        except (ValueError, TypeError, AttributeError):  # it has only tokens, or a layout of the user's own
+            return None
 
-        Searching for the real text would raise false alarms, as templates trim it and drop earlier reasoning.
-        """
-        key = tuple((m.get("role"), type(m.get("content")), bool(m.get("tool_calls"))) for m in messages)
-        if key not in self._lost:
-            marked = [_marked(message, index) for index, message in enumerate(messages)]
-            tools = row.get("tools")
-            kwargs = {"tools": (json.loads(tools) if isinstance(tools, str) else tools) or None, "tokenize": False}
-            kwargs |= {"chat_template": self.trainer.chat_template, **(row.get("chat_template_kwargs") or {})}
-            try:
-                marked = prepare_multimodal_messages(marked) if self.trainer._is_vlm else marked
-                text = self.trainer.processing_class.apply_chat_template(marked, **kwargs)
-                lost = [index for index in range(len(messages)) if f"zq{index}qz" not in text]
-            except TemplateError:  # it wants a real answer, such as JSON, so it does read the content
-                lost = []
-            if len(self._lost) > 4096:
-                self._lost.clear()
-            self._lost[key] = lost
-        return self._lost[key]
+    def _turns(self, turns: list[Message], whole: Decoded, trained: Decoded) -> Iterator[Fault]:
+        for index, turn in enumerate(turns):
+            is_answer = index == len(turns) - 1 and turn["role"] == "assistant" and not is_masked(turn)
+            for piece in pieces_of_turn(turn):
+                # A short answer may well stand in the prompt too
+                line = (trained if is_answer and len(piece.text) < 40 else whole).missing(piece.text)
+                if line is None:
+                    continue
+                if piece.kind == "reasoning" and index < len(turns) - 1:
+                    cause = f"message {index} loses it. To train on it, make a row that ends with that turn."
+                    yield Fault("reasoning_dropped", cause, text=line)
+                else:
+                    cause = f"{piece.kind} of message {index}, whose role is {turn['role']!r}, is left out."
+                    yield Fault("content_lost", f"the {cause} {_REMEDIES[piece.kind]}", text=line)
 
-    def _conversation(self, row: Mapping[str, Any], messages: list[Any]) -> Iterator[Fault]:
-        for index, message in enumerate(messages):
-            if message.get("content") is None and not message.get("tool_calls"):
-                yield Fault(
-                    "content_lost",
-                    f"message {index} has no `content`, which templates write as nothing or as 'None'. Fill it in.",
-                    text=str(message),
-                )
-                return
-        for index in self._lost_turns(row, messages) if self.renders else ():
-            if (_text(messages[index]) or "").strip():
-                yield Fault(
-                    "content_lost",
-                    f"the chat template leaves out message {index}, whose role is {messages[index].get('role')!r}. Use "
-                    "the roles that it knows (usually system, user, assistant and tool) and the form of `content` that "
-                    "it reads (a string, or a list of parts), or another template.",
-                    text=str(messages[index]),
-                )
-                return
+    def _conserved(self, example: Example, answer: Any, whole: Decoded, trained: Decoded) -> Iterator[Fault]:
+        if example.is_chat:
+            yield from self._turns(example.prompt + answer, whole, trained)
+            for name in tool_names(example.template_kwargs.get("tools")):
+                if whole.missing(name):
+                    cause = "its `tools` are left out. Use a chat template that supports tools, or remove the column."
+                    yield Fault("content_lost", cause, text=name)
+        elif not example.media and (line := whole.missing(example.prompt) or whole.missing(answer)):
+            yield Fault("content_lost", "some of its text is not among its tokens. Check the collator.", text=line)
+        if self.unknown_id is not None and self.unknown_id in whole.ids:
+            if self.tokenizer.unk_token not in str((example.prompt, answer)):
+                cause = "the tokenizer has no token for some of its text. Replace that text, or use another model."
+                yield Fault("content_lost", cause, list(whole.ids).index(self.unknown_id))
 
-    def _formatting(self, row: Mapping[str, Any], ids: Any) -> Iterator[Fault]:
-        trainer = self.trainer
-        is_applied = self.renders and not trainer._skip_prepare_dataset
-        if is_applied and trainer.args.dataset_text_field == "text" and not {"prompt", "messages"} & row.keys():
+    def _columns(self, row: Mapping[str, Any], whole: Decoded) -> Iterator[Fault]:
+        for name, value in row.items():
+            match = None if name in MEDIA_COLUMNS else _MEDIA_COLUMN.fullmatch(name.lower())
+            if match and has_media({"images": value or None} if isinstance(value, str) else {"images": value}):
+                is_audio = match[1] == "audio"
+                if has_media(row) and not is_audio:  # it says where the media came from
+                    continue
+                if name in ("audio", "audios") or _TAG.search(whole.text):
+                    remedy = "Pass a `data_collator` for audio." if is_audio else "Name it in `dataset_columns`."
+                    yield Fault("content_lost", f"the media in `{name}` are not read. {remedy}", text=str(value)[:80])
+            elif name in _TEXT_COLUMNS and isinstance(value, str) and self.subject.formatting_func is None:
+                if line := whole.missing(value):
+                    cause = f"the text of `{name}` is not read. Put it into the prompt, or remove the column."
+                    yield Fault("column_ignored", cause, text=line)
+
+    def _formatting(self, row: Mapping[str, Any], whole: Decoded) -> Iterator[Fault]:
+        is_applied = self.is_own and "input_ids" in row and "text" in row
+        if is_applied and whole.missing(row["text"].removesuffix(self.eos)) is None:
             return
-        if is_applied:
-            text = row["text"].removesuffix(self.eos).strip()
-            if text in trainer._tokenizer.decode(row.get("input_ids", ids), clean_up_tokenization_spaces=False):
-                return
         yield Fault(
             "content_lost",
             "`formatting_func` is ignored. It only applies to rows without `prompt`, `messages`, `input_ids` or images, "
             "with the default `dataset_text_field`. Apply it with `dataset.map`, and remove the other columns.",
         )
 
-    def __call__(self, row: Mapping[str, Any], ids: Any) -> Iterator[Fault]:
-        answer = row.get("completion") if "prompt" in row else row.get("messages")
-        if self.trainer._formatting_func is not None:
-            yield from self._formatting(row, ids)
-        if isinstance(answer, list) and answer and isinstance(answer[-1], dict):
-            prompt = row.get("prompt")
-            yield from self._conversation(row, [*prompt, *answer] if isinstance(prompt, list) else answer)
-            last = answer[-1]
-            has_more = any(value for key, value in last.items() if key not in ("role", "content", "name"))
-            answer = _text(last) if last.get("role") == "assistant" and not has_more else None
-        if isinstance(answer, str) and not answer.removesuffix(self.eos).strip():
-            yield Fault("empty_completion", "the answer has no text. Fill it in, or remove the row.")
+    def _is_blank(self, text: str) -> bool:
+        return not split_reasoning(text)[1].removesuffix(self.eos).strip()
+
+    def _emptiness(self, example: Example, answer: Any) -> Iterator[Fault]:
+        if not example.is_chat:
+            is_empty = self._is_blank(answer) and (example.prompt or self.subject.task != "sft")
+        else:
+            for index, turn in enumerate(example.prompt + answer):
+                if turn.get("content") is None and not turn.get("tool_calls"):
+                    cause = f"message {index} has no `content`, which templates write as nothing or as 'None'."
+                    yield Fault("content_lost", f"{cause} Fill it in.", text=str(turn))
+                    return
+            spoken = [turn for turn in answer if turn["role"] == "assistant" and not turn.get("tool_calls")]
+            is_empty = any(self._is_blank(text_of(turn)) and not is_masked(turn) for turn in spoken)
+        if is_empty:
+            yield Fault("empty_completion", "an answer has no text. Fill it in, or remove the row.")
+
+    def __call__(self, row: Mapping[str, Any], ids: list[Any], sequences: list[Sequence]) -> Iterator[Fault]:
+        """`ids` are the tokens of each answer's sequence before truncation, and `sequences` any that were collated."""
+        example = self._example(row)
+        texts = [Decoded(item, self.tokenizer) for item in ids]
+        if self.subject.formatting_func is not None:
+            yield from self._formatting(row, texts[0])
+        if example is None:
+            return
+        for number, answer in enumerate(example.answers):
+            yield from self._emptiness(example, answer)
+            whole = trained = texts[number]
+            if sequences and len(sequences[number].ids) == len(ids[number]) and self.subject.is_builtin:
+                labels = sequences[number].labels
+                trained = Decoded(labels[labels != -100], self.tokenizer) if (labels != -100).any() else whole
+            if self.is_own:
+                yield from self._conserved(example, answer, whole, trained)
+        if self.is_own:
+            yield from self._columns(row, texts[0])
+        if example.media and sequences and self.subject.media_ids:
+            if not (sequences[0].has_pixels and np.isin(ids[0], self.subject.media_ids).any()):
+                yield Fault("content_lost", "its image or video is not in the batch. Check the collator.", 0)
+        has_prompt = (
+            any(text_of(turn).strip() for turn in example.prompt) if example.is_chat else example.prompt.strip()
+        )
+        if len(example.answers) == 2 and not has_prompt and not example.media:
+            yield Fault("empty_prompt", "there is none. Add a `prompt`, or name its column in `dataset_columns`.", 0)

@@ -1,45 +1,31 @@
 """Faults that show in a row's tokens and labels."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ..trainer.isolation import stop_token_ids
+from ..rows.turns import is_masked
+from .codes import Fault
 from .collation import Sequence
+from .subject import Subject
 
 
-_MEDIA_ATTRIBUTES = [f"{kind}_token_{name}" for kind in ("image", "video", "audio") for name in ("id", "index")]
 _TAIL = 8  # how many tokens a template may put after the stop token
 
 
-class Fault(NamedTuple):
-    """`cause` continues the phrase "In row N,". The excerpt is `text`, or else the tokens around `position`."""
-
-    code: str
-    cause: str
-    position: int = -1
-    text: str | None = None
-
-
-def _last_role(row: Mapping[str, Any]) -> str | None:
-    messages = row.get("completion") or row.get("messages")
-    return messages[-1].get("role") if isinstance(messages, list) and isinstance(messages[-1], dict) else None
+def _goes_on(row: Mapping[str, Any]) -> bool:
+    """Whether a conversation of the row goes on after its last trained answer."""
+    conversations = [row.get("completion") or row.get("messages"), row.get("chosen"), row.get("rejected")]
+    last_turns = [turns[-1] for turns in conversations if isinstance(turns, list) and turns]
+    return any(isinstance(turn, dict) and (turn.get("role") != "assistant" or is_masked(turn)) for turn in last_turns)
 
 
 class TokenRules:
-    def __init__(self, trainer: Any) -> None:
-        self.tokenizer, self.args = trainer._tokenizer, trainer.args
-        config = trainer.model.config
-        self.vocab_size = config.get_text_config().vocab_size
-        self.stops = stop_token_ids(trainer.model, self.tokenizer)
-        media = {
-            getattr(owner, name, None) for owner in (config, trainer.processing_class) for name in _MEDIA_ATTRIBUTES
-        }
-        self.media = [token for token in media if isinstance(token, int)]
+    def __init__(self, subject: Subject) -> None:
+        self.subject, self.tokenizer = subject, subject.tokenizer
+        self.vocab_size, self.stops, self.media = subject.vocab_size, subject.stop_ids, subject.media_ids
         self.pad, self.bos = self.tokenizer.pad_token_id, self.tokenizer.bos_token_id
-        self.wants_mask = trainer.completion_only_loss or self.args.assistant_only_loss
-        self.mask_columns = ["assistant_masks", *["completion_mask"] * (self.args.completion_only_loss is not False)]
         self.added = {token for token, added in self.tokenizer.added_tokens_decoder.items() if added.special}
         self._blank: dict[int, bool] = {}
 
@@ -88,21 +74,22 @@ class TokenRules:
                 wrong[0],
             )
             return
-        if self.media and len(media := positions[np.isin(trained, self.media)]):
+        if self.media and self.subject.task != "reward" and len(media := positions[np.isin(trained, self.media)]):
             yield Fault(
                 "media_tokens_trained",
-                f"{len(media):,} of {len(trained):,} labels are placeholders. Set `assistant_only_loss=True`, use "
-                "`prompt` and `completion` columns, or set those labels to -100 in the collator.",
+                f"{len(media):,} of {len(trained):,} labels are placeholders. Use the default collator, or set "
+                "those labels to -100 in yours.",
                 media[0],
             )
         padding = list(self._padding(final, sequence, tokens))
         yield from padding
-        yield from self._prompt(row, final, sequence, len(trained))
+        if self.subject.task == "sft":
+            yield from self._prompt(row, final, sequence, len(trained))
         yield from self._duplicates(tokens, targets, check_eos=not padding)
-        if not cut:
+        if not cut and self.subject.task != "reward":
             yield from self._stop(row, tokens, targets)
             if len(targets) <= _TAIL and all(token in self.added or self._is_blank(token) for token in targets):
-                if not {"messages", "completion"} & row.keys():  # those are judged by their text
+                if not {"messages", "completion", "chosen"} & row.keys():  # those are judged by their text
                     yield Fault("empty_completion", "only special tokens are trained. Fill in or remove the row.")
 
     def _out_of_range(self, sequence: Sequence) -> Iterator[Fault]:
@@ -145,8 +132,9 @@ class TokenRules:
         self, row: Mapping[str, Any], final: Mapping[str, Any], sequence: Sequence, count: int
     ) -> Iterator[Fault]:
         labels, limit = sequence.labels, len(sequence.labels)
-        window = slice(-limit, None) if self.args.truncation_mode == "keep_end" else slice(limit)
-        masks = {name: np.asarray(row[name])[window] != 0 for name in self.mask_columns if row.get(name) is not None}
+        window = slice(-limit, None) if self.subject.keeps_end else slice(limit)
+        names = ["assistant_masks", *["completion_mask"] * (self.subject.args.completion_only_loss is not False)]
+        masks = {name: np.asarray(row[name])[window] != 0 for name in names if row.get(name) is not None}
         if final.get("labels") is not None:
             masks["labels"] = np.asarray(final["labels"]) != -100
         for name, mask in masks.items():
@@ -164,7 +152,7 @@ class TokenRules:
                         leaked[0],
                     )
                     return
-        if self.wants_mask and count == limit - 1 and masks.keys() <= {"labels"}:
+        if self.subject.masks_prompt and count == limit - 1 and masks.keys() <= {"labels"}:
             has_prompt = row.get("prompt") != "" and -100 not in row.get("labels", ())
             if has_prompt:
                 yield Fault(
@@ -193,8 +181,8 @@ class TokenRules:
     def _stop(self, row: Mapping[str, Any], tokens: list[int], targets: list[int]) -> Iterator[Fault]:
         if self.ends_in_stop(targets):
             return
-        if _last_role(row) not in (None, "assistant") and any(stop in targets for stop in self.stops):
-            return  # the conversation goes on after the last answer
+        if _goes_on(row) and any(stop in targets for stop in self.stops):
+            return
         if self.ends_in_stop(tokens):
             cause = "the stop token is there, but its label is -100. "
             if self.pad in self.stops:

@@ -1,4 +1,4 @@
-"""Read images and videos from the forms in which datasets hold them."""
+"""Read images from the forms in which datasets hold them."""
 
 import base64
 import io
@@ -7,16 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-from transformers import image_utils, video_utils
-from transformers.utils import is_av_available, is_vision_available
+from transformers import image_utils
+from transformers.utils import is_vision_available
 
 
 if is_vision_available():
     from PIL import ExifTags, Image, ImageOps
 
 
-def _location(source: Any) -> Any:
+def location_of(source: Any) -> Any:
     """Reduce `source` to a path, a URL or a file object, unless it is already decoded."""
     if isinstance(source, dict):
         source = source.get("bytes") or source.get("path") or source.get("url") or ""
@@ -32,7 +31,8 @@ def _is_remote(location: Any) -> bool:
 
 
 @contextmanager
-def _naming(kind: str, source: Any) -> Iterator[None]:
+def naming_source(kind: str, source: Any) -> Iterator[None]:
+    """Turn a decoder's failure into a `ValueError` that names the file."""
     try:
         yield
     except (ImportError, MemoryError):
@@ -40,6 +40,9 @@ def _naming(kind: str, source: Any) -> Iterator[None]:
     except Exception as error:  # decoders raise all sorts
         path = source.get("path") if isinstance(source, dict) else getattr(source, "filename", source)
         name = repr(os.fspath(path)[:300]) if isinstance(path, str | os.PathLike) else f"({type(source).__name__})"
+        if isinstance(error, Image.DecompressionBombError):
+            limit = 2 * (Image.MAX_IMAGE_PIXELS or 0)
+            raise ValueError(f"its {kind} {name} is over the limit of {limit:,} pixels. Scale it down.") from error
         raise ValueError(
             f"its {kind} {name} cannot be read ({type(error).__name__}: {str(error)[:300]}). Correct the path, replace "
             "the file, or remove the row."
@@ -58,8 +61,8 @@ def _open(location: Any) -> "Image.Image":
 
 def load_image(source: Any) -> Any:
     """Decode a PIL image, an array, a path, a URL, a data URI, bytes or a `{"bytes", "path"}` dictionary."""
-    with _naming("image", source):
-        location = _location(source)
+    with naming_source("image", source):
+        location = location_of(source)
         if isinstance(location, str | io.BytesIO):
             with _open(location) as image:
                 return ImageOps.exif_transpose(image)
@@ -72,8 +75,8 @@ def load_image(source: Any) -> Any:
 
 def image_size(source: Any) -> tuple[int, int]:
     """Return the `(width, height)` that `load_image` would give. Of a local file, only the header is read."""
-    with _naming("image", source):
-        location = _location(source)
+    with naming_source("image", source):
+        location = location_of(source)
         if isinstance(location, str | io.BytesIO):
             with _open(location) as image:
                 # Without the first test, Pillow decodes a whole PNG in search of EXIF data
@@ -83,33 +86,3 @@ def image_size(source: Any) -> tuple[int, int]:
             return location.size
         height, width = image_utils.get_image_size(location)
         return width, height
-
-
-def _read_video_file(source: Any, video_processor: Any) -> tuple[np.ndarray, video_utils.VideoMetadata]:
-    if not is_av_available():
-        raise ImportError("Reading a video file needs PyAV. Run `pip install av`, or give the video as its frames.")
-    import av
-
-    def sample(metadata: video_utils.VideoMetadata, **kwargs: Any) -> list[int]:
-        if not metadata.total_num_frames:  # WebM and Matroska do not store it
-            with av.open(_location(source)) as container:
-                metadata.total_num_frames = sum(packet.size > 0 for packet in container.demux(video=0))
-        if video_processor.do_sample_frames:
-            return [int(index) for index in video_processor.sample_frames(metadata)]
-        return list(range(metadata.total_num_frames))
-
-    return video_utils.read_video_pyav(_location(source), sample)
-
-
-def load_video(source: Any, video_processor: Any) -> tuple[Any, video_utils.VideoMetadata]:
-    """Decode a video. A file is sampled as `video_processor` samples it; given frames are all kept."""
-    if isinstance(source, list | tuple):
-        frames = [load_image(frame) for frame in source]
-        arrays = [np.asarray(frame.convert("RGB") if isinstance(frame, Image.Image) else frame) for frame in frames]
-        if len({array.shape for array in arrays}) != 1:
-            raise ValueError("its video has no frames, or frames of different sizes. Give them one size.")
-        source = np.stack(arrays)
-    if hasattr(source, "shape"):
-        return source, video_utils.make_batched_metadata([source], None)[0]
-    with _naming("video", source):
-        return _read_video_file(source, video_processor)

@@ -7,7 +7,8 @@ from typing import Any
 
 from transformers import ProcessorMixin
 
-from .loading import load_image, load_video
+from .loading import load_image
+from .video import Clip, load_video
 
 
 MEDIA_COLUMNS = ("image", "images", "video", "videos")
@@ -17,6 +18,7 @@ _KINDS = ("image", "video")
 _PART_KINDS = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}
 _PART_KINDS |= {"audio": "audio", "audio_url": "audio", "input_audio": "audio"}
 _SOURCE_KEYS = ("image", "video", "image_url", "video_url", "url", "path", "base64")
+_TIMING_KEYS = {"fps": "fps", "sample_fps": "fps", "video_start": "start", "video_end": "end"}
 
 
 @dataclass
@@ -98,6 +100,19 @@ def _source(part: dict[str, Any]) -> Any:
     return part[key]["url"] if isinstance(part[key], dict) and "url" in part[key] else part[key]
 
 
+def has_unlisted_media(row: Mapping[str, Any]) -> bool:
+    """Whether the row has media other than the images of its `image` or `images` column."""
+    parts = [part for column in CHAT_COLUMNS for part in _parts(row.get(column)) if part.get("type") in _PART_KINDS]
+    return any(part["type"] != "image" or _source(part) is not None for part in parts) or bool(_column(row, "video"))
+
+
+def _take_source(part: dict[str, Any], given: list[Any]) -> Any:
+    """Leave `part` as a bare placeholder, and return what it stands for."""
+    source = part.pop("source") if "source" in part else given.pop(0)
+    timing = part.pop("timing", None)
+    return Clip(source, **timing) if timing else source
+
+
 def _count_error(kind: str, placeholders: int, given: int) -> ValueError:
     return ValueError(
         f"it has {placeholders} {kind} placeholder(s) or `<{kind}>` tag(s) for {given} {kind}(s) in its `{kind}s` "
@@ -126,7 +141,9 @@ def _structured(message: dict[str, Any]) -> dict[str, Any]:
         kind = _PART_KINDS.get(part["type"])
         if kind == "audio":
             raise ValueError("it has audio, which the default collator does not support. Pass a `data_collator`.")
-        part = {"type": kind, "source": _source(part)} if kind else part
+        if kind is not None:
+            timing = {name: part[key] for key, name in _TIMING_KEYS.items() if part.get(key) is not None}
+            part = {"type": kind, "source": _source(part), "timing": timing if kind == "video" else None}
         parts.append({key: value for key, value in part.items() if value is not None})
     return {**message, "content": parts}
 
@@ -137,16 +154,16 @@ def _split_messages(row: Mapping[str, Any], original: list[dict[str, Any]]) -> M
     sources = {}
     for kind in reversed(_KINDS):  # each goes to the front, so images end up before videos
         given = _column(row, kind)
-        if (kind in row or f"{kind}s" in row) and not any(part["type"] == kind for part in _parts(messages)):
+        if given and not any(part["type"] == kind for part in _parts(messages)):
             for index in users:
                 messages[index]["content"] = _split_tags(messages[index]["content"], kind)
-            if given and users and not any(part["type"] == kind for part in _parts(messages)):
+            if users and not any(part["type"] == kind for part in _parts(messages)):
                 first = next((index for index in users if isinstance(original[index]["content"], str)), users[0])
                 messages[first]["content"][:0] = [{"type": kind} for _ in given]
         parts = [part for part in _parts(messages) if part["type"] == kind]
         if (bare := sum("source" not in part for part in parts)) != len(given):
             raise _count_error(kind, bare, len(given))
-        sources[kind] = [part.pop("source") if "source" in part else given.pop(0) for part in parts]
+        sources[kind] = [_take_source(part, given) for part in parts]
     return MediaRow(messages, sources["image"], sources["video"])
 
 
@@ -154,7 +171,7 @@ def _split_text(row: Mapping[str, Any], text: str, processor: ProcessorMixin) ->
     sources = {kind: _column(row, kind) for kind in _KINDS}
     for kind in reversed(_KINDS):
         token = getattr(processor, f"{kind}_token", None)
-        if token is None or not (kind in row or f"{kind}s" in row):
+        if token is None or not sources[kind]:
             continue
         token = placeholder = str(token)
         if "<|vision_start|>" in processor.tokenizer.added_tokens_encoder:  # the Qwen-VL family
@@ -172,7 +189,8 @@ def split_media(row: Mapping[str, Any], column: str, processor: ProcessorMixin) 
     Gather the media that belong to `row[column]`, from the media columns and from inside the messages.
 
     Media from a column fill bare placeholder parts, or else `<image>` and `<video>` tags, or else go before the first
-    user turn. The row is not modified. The message of a `ValueError` continues the phrase "Row N of the dataset:".
+    user turn. In a row without media, a tag stays text. The row is not modified. The message of a `ValueError`
+    continues the phrase "Row N of the dataset:".
     """
     content = row[column]
     return _split_text(row, content, processor) if isinstance(content, str) else _split_messages(row, content)

@@ -1,20 +1,24 @@
 """Look through a dataset for media, and name the row that an error is about."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
 import datasets
+import numpy as np
 from datasets import Dataset, IterableDataset
+from datasets.fingerprint import Hasher
 
-from .rows import CHAT_COLUMNS, MEDIA_COLUMNS, has_media
+from .rows import CHAT_COLUMNS, MEDIA_COLUMNS, has_media, has_unlisted_media
 
 
 # The column that tells a collator where a row is in the dataset that the user passed
 ROW_INDEX = "trl_row_index"
 _STREAM_PEEK = 100
+
+RowTest = Callable[[Mapping[str, Any]], bool]
 
 
 def _walk(feature: Any) -> Iterator[Any]:
@@ -45,12 +49,29 @@ def undecoded(dataset: Any) -> Any:
     return view
 
 
+def with_columns(dataset: Dataset, added: Dataset) -> Dataset:
+    """
+    Put the columns of `added` beside those of `dataset`, and copy none of its images.
+
+    `datasets` would first write out a dataset that was shuffled or split. So the new columns are brought into the order
+    of the stored rows instead.
+    """
+    if dataset._indices is None:
+        return datasets.concatenate_datasets([dataset, added], axis=1)
+    indices = dataset._indices.column(0).to_numpy()
+    places = np.zeros(len(dataset.data), dtype=np.int64)
+    places[indices[::-1]] = np.arange(len(indices))[::-1]
+    stored = Dataset(dataset.data, dataset.info, fingerprint=Hasher.hash((dataset._fingerprint, "stored")))
+    joined = datasets.concatenate_datasets([stored, added.select(places).flatten_indices()], axis=1)
+    return joined.select(indices, keep_in_memory=True)
+
+
 def with_row_index(dataset: Any) -> Any:
     if isinstance(dataset, IterableDataset):
         return dataset.map(lambda row, index: {ROW_INDEX: row.get(ROW_INDEX, index)}, with_indices=True)
     if not isinstance(dataset, Dataset) or ROW_INDEX in dataset.column_names or dataset.format["type"] == "custom":
         return dataset
-    return dataset.add_column(ROW_INDEX, list(range(len(dataset))))
+    return with_columns(dataset, Dataset.from_dict({ROW_INDEX: np.arange(len(dataset))}))
 
 
 @contextmanager
@@ -71,7 +92,7 @@ def _may_hold_media(name: str, feature: Any) -> bool:
     return not isinstance(content, datasets.Value)
 
 
-def first_media_row(dataset: Any) -> int | None:
+def first_media_row(dataset: Any, test: RowTest = has_media) -> int | None:
     """Return the index of the first row that has media. Of a stream, only the first rows are read."""
     if isinstance(dataset, IterableDataset):
         rows = islice(undecoded(dataset), _STREAM_PEEK)
@@ -83,10 +104,12 @@ def first_media_row(dataset: Any) -> int | None:
         rows = undecoded(dataset.select_columns(columns).with_format(None))
     else:
         return None
-    return next((index for index, row in enumerate(rows) if has_media(row)), None)
+    return next((index for index, row in enumerate(rows) if test(row)), None)
 
 
-def refuse_media(dataset: Dataset | IterableDataset, dataset_name: str, remedy: str) -> Dataset | IterableDataset:
+def refuse_media(
+    dataset: Dataset | IterableDataset, dataset_name: str, remedy: str, test: RowTest = has_media
+) -> Dataset | IterableDataset:
     """Raise if a row has media, for a pipeline that would drop them. A stream raises when it reaches the row."""
 
     def refuse(index: int) -> None:
@@ -96,10 +119,24 @@ def refuse_media(dataset: Dataset | IterableDataset, dataset_name: str, remedy: 
         )
 
     def check(row: Mapping[str, Any], index: int) -> bool:
-        if has_media(row):
+        if test(row):
             refuse(index)
         return True
 
-    if (index := first_media_row(dataset)) is not None:
+    if isinstance(dataset, IterableDataset):
+        return dataset.filter(check, with_indices=True)
+    if (index := first_media_row(dataset, test)) is not None:
         refuse(index)
-    return dataset.filter(check, with_indices=True) if isinstance(dataset, IterableDataset) else dataset
+    return dataset
+
+
+def refuse_unlisted_media(train_dataset: Any, eval_dataset: Any) -> tuple[Any, Any]:
+    """For a trainer that reads only the `images` column, and only if the train dataset has one."""
+    names = getattr(train_dataset, "column_names", None) or next(iter(train_dataset or ()), ())
+    test = has_unlisted_media if "image" in names or "images" in names else has_media
+    remedy = "This trainer reads only an `images` column, of a vision-language model. Move the images there."
+    if isinstance(eval_dataset, dict):
+        eval_dataset = {name: refuse_media(item, name, remedy, test) for name, item in eval_dataset.items()}
+    else:
+        eval_dataset = refuse_media(eval_dataset, "eval", remedy, test)
+    return refuse_media(train_dataset, "train", remedy, test), eval_dataset

@@ -9,15 +9,17 @@ import torch
 from accelerate.logging import get_logger
 from torch import Tensor
 
+from ..media.ownership import Item, media_items
 from ..trainer.utils import FusedCausalLMOutput
 from .attention import ARGUMENT, Chains
 from .layout import Layout, Planner, lay_out
-from .media import CannotPack, Item, media_items
+from .media import GRID_MODELS, ROW_MODELS, CannotPack, identities
 
 
 logger = get_logger(__name__)
 
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+_PASSED_THROUGH = {"attention_mask", "position_ids", "use_cache"}
 _OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 
 
@@ -100,31 +102,35 @@ class PrefixSharing:
             ].numpy()
         return np.arange(mask.shape[1]) - mask.argmax(1)[:, None] * self.is_rotary
 
+    def _media_items(self, inputs: dict[str, Any], ids: np.ndarray) -> list[Item]:
+        if self.model.config.model_type not in (*GRID_MODELS, *ROW_MODELS):
+            return []
+        try:
+            return media_items(inputs, ids, self.model.config)
+        except ValueError as error:
+            raise CannotPack("its media tokens do not match its pixels") from error
+
     def _pack(self, inputs: dict[str, Any], labels: Tensor) -> PackedBatch:
         per_token = {key: inputs[key].cpu().numpy() for key in ("input_ids", *_TOKEN_TYPES) if key in inputs}
         ids, mask = per_token["input_ids"], inputs["attention_mask"].bool().cpu().numpy()
         label_mask = labels[:, 1:] != -100
         scored = label_mask.cpu().numpy()
         spans = _spans(mask, scored)
-        items = media_items(inputs, np.where(mask, ids, -1), self.model.config)
-        known = {
-            *per_token,
-            "attention_mask",
-            "position_ids",
-            "use_cache",
-            *(key for item in items for key in item.inputs),
-        }
-        if unknown := sorted(inputs.keys() - known):
-            raise CannotPack(f"it has inputs that cannot be packed: {unknown}")
+        real_ids = np.where(mask, ids, -1)
+        items = self._media_items(inputs, real_ids)
+        media_keys = {key for item in items for key in item.inputs}
+        unknown = inputs.keys() - per_token.keys() - media_keys - _PASSED_THROUGH
+        if unknown:
+            raise CannotPack(f"it has inputs that cannot be packed: {sorted(unknown)}")
         if ids.shape[1] > self.fixed_length:
             raise CannotPack("it is so long that the model rescales its rotary positions to the padded length")
         per_token["position_ids"] = self._positions(inputs, mask, bool(items))
 
         # The next token is part of a token's key. Sequences then part one token early, and each place has one label.
-        next_ids, identities = np.roll(ids, -1, axis=1), np.full_like(ids, -1)
-        for item in items:
-            identities[item.row, item.columns[0]] = item.identity
-        planes = [value.reshape(-1, *ids.shape) for value in (*per_token.values(), next_ids, identities)]
+        next_ids = np.roll(ids, -1, axis=1)
+        planes = [
+            value.reshape(-1, *ids.shape) for value in (*per_token.values(), next_ids, identities(items, real_ids))
+        ]
         keys = np.concatenate(planes).transpose(1, 2, 0)
         layout = lay_out([keys[row, span] for row, span in enumerate(spans)], self.planner)
 

@@ -78,7 +78,7 @@ def _try_out(model: Any, sharing: PrefixSharing, is_half: bool) -> None:
         raise UnsupportedAttention(f"a trial pair's log-probabilities differ by {difference:.3g} when it is packed")
 
 
-def _check_options(trainer: Any, models: list[Any]) -> None:
+def _check_options(trainer: Any, models: list[Any], has_media: bool) -> None:
     parallelism = trainer.accelerator.parallelism_config
     adapters = trainer.model.peft_config.values() if is_peft_model(trainer.model) else ()
     types = {model.config.model_type for model in models}
@@ -90,7 +90,7 @@ def _check_options(trainer: Any, models: list[Any]) -> None:
         "its adapter adds or looks for tokens": any(
             c.is_prompt_learning or getattr(c, "alora_invocation_tokens", None) for c in adapters
         ),
-        f"images can only be shared in {', '.join(GRID_MODELS + ROW_MODELS)} models": trainer._is_vision_dataset
+        f"images can only be shared in {', '.join(GRID_MODELS + ROW_MODELS)} models": has_media
         and not types <= {*GRID_MODELS, *ROW_MODELS},
         "the reference model lays out images in another way": len(types) > 1 and types & {*GRID_MODELS, *ROW_MODELS},
     }
@@ -108,7 +108,7 @@ def _fixed_length(model: Any) -> float:
     return rope.get("original_max_position_embeddings") or config.max_position_embeddings
 
 
-def enable_prefix_sharing(trainer: Any, planner: Planner) -> PrefixSharing:
+def enable_prefix_sharing(trainer: Any, planner: Planner, has_media: bool = False) -> PrefixSharing:
     """Get the trainer's policy and reference ready for packed rows, or raise an error that says why they cannot be."""
     policy = trainer.model.get_base_model() if is_peft_model(trainer.model) else trainer.model
     models = [model for model in (policy, trainer.ref_model) if model is not None]
@@ -116,7 +116,7 @@ def enable_prefix_sharing(trainer: Any, planner: Planner) -> PrefixSharing:
     sharing = PrefixSharing(policy, planner, is_rotary, min(map(_fixed_length, models)))
     model = policy
     try:
-        _check_options(trainer, models)
+        _check_options(trainer, models, has_media)
         for model in models:
             _check_layers(model)
             for module in _attention_modules(model):

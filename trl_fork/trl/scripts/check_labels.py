@@ -1,4 +1,4 @@
-"""`trl check-labels`: build the trainer that `trl sft` would build, without weights, and check its labels."""
+"""`trl check-labels`: build the trainer that `trl sft`, `trl dpo` or `trl reward` would build, without weights."""
 
 import json
 import sys
@@ -12,17 +12,31 @@ import transformers
 from datasets import load_dataset
 from jinja2 import TemplateError
 
-from .. import DatasetMixtureConfig, ModelConfig, SFTConfig, SFTTrainer, TrlParser, get_dataset
+from .. import (
+    DatasetMixtureConfig,
+    DPOConfig,
+    DPOTrainer,
+    ModelConfig,
+    RewardConfig,
+    RewardTrainer,
+    SFTConfig,
+    SFTTrainer,
+    get_dataset,
+)
+from ..data_files.loader import has_layout, is_data_file
+from ..escaping import escape
 from ..label_check import LabelReport
-from ..label_check.rendering import escape
+from ..rows.layouts import known_layouts
 from ..trainer.utils import model_accepts_images
-from .file_arguments import FileScriptArguments, load_files, names_files
+from .file_arguments import FileParser, FileScriptArguments, load_files, names_files
 
 
 # What a training run needs, and a look at its data does not
 _NO_HARDWARE = {
     **dict.fromkeys(["bf16", "fp16", "bf16_full_eval", "fp16_full_eval", "torch_compile", "use_liger_kernel"], False),
     **dict.fromkeys(["push_to_hub", "activation_offloading", "predict_with_generate"], False),
+    **dict.fromkeys(["precompute_ref_log_probs", "prefix_sharing", "sync_ref_model"], False),
+    **dict.fromkeys(["generation_metrics", "generation_kwargs", "generation_max_samples"]),
     **dict.fromkeys(["tf32", "deepspeed", "fsdp_config", "parallelism_config", "ddp_backend"]),
     "fsdp": SFTConfig.fsdp,  # the default, whose type depends on the transformers version
     "use_cpu": True,
@@ -31,27 +45,59 @@ _NO_HARDWARE = {
 }
 
 
+_TRAINERS: dict[str, tuple[Any, Any]] = {
+    "sft": (SFTConfig, SFTTrainer),
+    "dpo": (DPOConfig, DPOTrainer),
+    "reward": (RewardConfig, RewardTrainer),
+}
+
+
 @dataclass
-class _CheckConfig(SFTConfig):
+class _CheckArguments(FileScriptArguments):
+    trainer: str | None = field(
+        default=None,
+        metadata={
+            "help": "Whose labels to check, and so whose arguments follow. If unset: dpo for pairs, and otherwise sft.",
+            "choices": list(_TRAINERS),
+        },
+    )
     report_json: str | None = field(default=None, metadata={"help": "Write the report to this file, as JSON."})
 
-    def __post_init__(self) -> None:
-        for name, value in _NO_HARDWARE.items():
-            setattr(self, name, value)
-        super().__post_init__()
+
+def _parse(argv: list[str], task: str) -> Any:
+    config_class = _TRAINERS[task][0]
+
+    @dataclass
+    class Config(config_class):  # type: ignore[misc, valid-type]
+        def __post_init__(self) -> None:
+            for name in _NO_HARDWARE.keys() & vars(self).keys():
+                setattr(self, name, _NO_HARDWARE[name])
+            super().__post_init__()
+
+    groups: Any = (_CheckArguments, Config, ModelConfig, DatasetMixtureConfig)
+    return FileParser(groups, prog="trl check-labels").parse_args_and_config(argv, return_remaining_strings=True)
 
 
-class _WeightlessTrainer(SFTTrainer):
-    def _move_model_to_device(self, model: Any, device: Any) -> None:
-        """The parameters are on the meta device, so there is nothing to move."""
+def _holds_pairs(script_args: _CheckArguments, args: SFTConfig, mixture: DatasetMixtureConfig) -> bool:
+    name = script_args.dataset_name or ""
+    if set(args.dataset_columns or ()) & {"chosen", "rejected"}:  # type: ignore[arg-type]
+        return True
+    if mixture.datasets or not is_data_file(name):
+        names = set(next(iter(_datasets(script_args, args, mixture, "sft")[0])))
+        return any(names.issuperset(layout) for layout in known_layouts("dpo"))
+    return has_layout(name, "dpo", script_args.dataset_encoding)
 
 
-def _weightless_model(model_args: ModelConfig, args: Any) -> tuple[Any, Any]:
+def _weightless_model(model_args: ModelConfig, args: Any, task: str) -> tuple[Any, Any]:
     name, init_kwargs = model_args.model_name_or_path, args.model_init_kwargs or {}
     revision, args.model_init_kwargs = init_kwargs.get("revision", model_args.model_revision), None
     kwargs = {"revision": revision, "trust_remote_code": args.trust_remote_code}
     config = transformers.AutoConfig.from_pretrained(name, **kwargs)
     with torch.device("meta"):
+        if task == "reward":
+            config.num_labels = 1
+            model = transformers.AutoModelForSequenceClassification.from_config(config)
+            return model, transformers.AutoTokenizer.from_pretrained(name, **kwargs)
         if architecture := getattr(transformers, (config.architectures or [""])[0], None):
             model = architecture(config)
         else:
@@ -69,9 +115,11 @@ def _weightless_model(model_args: ModelConfig, args: Any) -> tuple[Any, Any]:
     return model, processor_class.from_pretrained(name, **kwargs)
 
 
-def _datasets(script_args: FileScriptArguments, args: SFTConfig, mixture: DatasetMixtureConfig) -> tuple[Any, Any]:
+def _datasets(
+    script_args: FileScriptArguments, args: Any, mixture: DatasetMixtureConfig, task: str
+) -> tuple[Any, Any]:
     if names_files(script_args, mixture):
-        splits = load_files(script_args, args, "sft")
+        splits = load_files(script_args, args, task, mixture.test_split_size)
     elif mixture.datasets:
         splits = get_dataset(mixture)
     elif script_args.dataset_name:
@@ -93,24 +141,37 @@ def _write(path: Path, reports: list[LabelReport]) -> None:
     path.write_text(json.dumps(train | {"findings": findings, "eval": evals}, indent=2) + "\n", encoding="utf-8")
 
 
+def _check(argv: list[str]) -> list[LabelReport]:
+    script_args, args, model_args, mixture, rest = _parse(argv, "sft")
+    if model_args.model_name_or_path is None:
+        raise ValueError("There is no model. Give --model_name_or_path; its weights are not loaded.")
+    task = script_args.trainer or ("dpo" if _holds_pairs(script_args, args, mixture) else "sft")
+    if task != "sft":
+        script_args, args, model_args, mixture, rest = _parse(argv, task)
+    if rest:
+        sys.stderr.write(escape(f"Ignored, since `trl {task}` would pass them to its launcher: {rest}") + "\n")
+    train_dataset, eval_dataset = _datasets(script_args, args, mixture, task)
+    model, processor = _weightless_model(model_args, args, task)
+
+    class Weightless(_TRAINERS[task][1]):  # type: ignore[misc]
+        def _move_model_to_device(self, model: Any, device: Any) -> None:
+            """The parameters are on the meta device, so there is nothing to move."""
+
+        def create_accelerator_and_postprocess(self) -> None:
+            super().create_accelerator_and_postprocess()
+            self.accelerator.device_placement = False  # nor for DPO's reference
+
+    with tempfile.TemporaryDirectory() as args.output_dir:
+        options = {"train_dataset": train_dataset, "eval_dataset": eval_dataset, "processing_class": processor}
+        reports = Weightless(model, args=args, **options).show_labels()
+    if script_args.report_json:
+        _write(Path(script_args.report_json), reports)
+    return reports
+
+
 def main(argv: list[str]) -> int:
-    groups: Any = (FileScriptArguments, _CheckConfig, ModelConfig, DatasetMixtureConfig)
-    parser = TrlParser(groups, prog="trl check-labels")
     try:
-        script_args, args, model_args, mixture, rest = parser.parse_args_and_config(
-            argv, return_remaining_strings=True
-        )
-        if rest:
-            sys.stderr.write(escape(f"Ignored, since `trl sft` would pass them to its launcher: {rest}") + "\n")
-        if model_args.model_name_or_path is None:
-            raise ValueError("There is no model. Give --model_name_or_path; its weights are not loaded.")
-        train_dataset, eval_dataset = _datasets(script_args, args, mixture)
-        model, processor = _weightless_model(model_args, args)
-        with tempfile.TemporaryDirectory() as args.output_dir:
-            trainer = _WeightlessTrainer(model, args, None, train_dataset, eval_dataset, processor)
-            reports = trainer._label_checker.show_all()
-        if args.report_json:
-            _write(Path(args.report_json), reports)
+        reports = _check(argv)
     except (OSError, ValueError, TemplateError) as error:
         sys.stderr.write("\n".join(map(escape, f"error: {error}".splitlines())) + "\n")
         return 1

@@ -5,7 +5,13 @@ import math
 import re
 from typing import Any
 
+from accelerate.logging import get_logger
 from transformers import PreTrainedModel, ProcessorMixin
+
+
+logger = get_logger(__name__)
+
+_SMOLVLM_FRAMES = 64  # as in its published configs
 
 
 def _cap(processor: Any, max_pixels: int) -> None:
@@ -32,6 +38,33 @@ def _cap(processor: Any, max_pixels: int) -> None:
     processor.size = type(processor.size)(**size)
 
 
+def _cap_frames(video_processor: Any, max_pixels: int) -> None:
+    if type(video_processor).__name__ == "Qwen2VLVideoProcessor":
+        _cap(video_processor, max_pixels)
+    elif hasattr(video_processor, "max_video_tokens"):
+        # From Qwen3-VL on, `size` bounds the whole video. Its lower bound, times 1.05, is also the least cap on a frame.
+        tokens = max_pixels // (video_processor.patch_size * video_processor.merge_size) ** 2
+        if video_processor.cap_pixels_per_frame:
+            tokens = min(tokens, video_processor.max_video_tokens)
+        video_processor.cap_pixels_per_frame, video_processor.max_video_tokens = True, tokens
+        size = {key: value for key, value in dict(video_processor.size).items() if value is not None}
+        size["shortest_edge"] = min(size["shortest_edge"], int(max_pixels / 1.05))
+        video_processor.size = type(video_processor.size)(**size)
+    elif hasattr(video_processor, "merge_size"):
+        logger.warning(f"{type(video_processor).__name__} has no cap for a frame, so `max_pixels` only caps images.")
+
+
+def _set_rate(video_processor: Any, fps: float) -> None:
+    video_processor.do_sample_frames, video_processor.fps = True, fps
+    if type(video_processor).__name__ != "SmolVLMVideoProcessor":
+        video_processor.num_frames = None  # it would win over the rate
+        return
+    # For SmolVLM it is the most frames to take, and `video_sampling` wins over both on loading
+    video_processor.num_frames = video_processor.num_frames or _SMOLVLM_FRAMES
+    if getattr(video_processor, "video_sampling", None):
+        video_processor.video_sampling = video_processor.video_sampling | {"fps": fps}
+
+
 def limit_media(processor: Any, max_pixels: int | None, video_fps: float | None) -> None:
     """Write the limits into the processor, so that any collator obeys them and the checkpoint keeps them."""
     if max_pixels is None and video_fps is None:
@@ -43,12 +76,11 @@ def limit_media(processor: Any, max_pixels: int | None, video_fps: float | None)
         if max_pixels <= 0:
             raise ValueError(f"`max_pixels` must be positive, got {max_pixels}.")
         _cap(processor.image_processor, max_pixels)
-        if hasattr(video_processor, "merge_size"):
-            _cap(video_processor, max_pixels)
+        _cap_frames(video_processor, max_pixels)
     if video_fps is not None:
         if video_processor is None or video_fps <= 0:
             raise ValueError("`video_fps` must be positive, and needs a processor that takes videos.")
-        video_processor.do_sample_frames, video_processor.fps, video_processor.num_frames = True, video_fps, None
+        _set_rate(video_processor, video_fps)
 
 
 def freeze_vision_tower(model: PreTrainedModel, peft_config: Any) -> Any:

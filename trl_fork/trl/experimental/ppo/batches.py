@@ -9,6 +9,8 @@ import torch
 from accelerate.utils import extract_model_from_parallel, is_peft_model
 from torch import Tensor, nn
 
+from ...media.ownership import media_items
+
 
 def plain_model(model: Any) -> Any:
     """Return the transformers model inside any distributed or PEFT wrapper."""
@@ -111,23 +113,13 @@ class Batch:
 
 def _media_owners(inputs: Mapping[str, Any], config: Any) -> dict[str, Tensor]:
     """Work out which row owns each patch or image of a tensor that lists those of all rows."""
-    owners: dict[str, Tensor] = {}
-    for kind, pixels in (("image", "pixel_values"), ("video", "pixel_values_videos")):
-        token_id = getattr(config, f"{kind}_token_id", None)
-        if token_id is None or pixels not in inputs:
-            continue
-        token_rows = ((inputs["input_ids"] == token_id) & inputs["attention_mask"].bool()).nonzero()[:, 0].cpu()
-        if (grid := inputs.get(f"{kind}_grid_thw")) is not None:
-            sizes = grid.prod(1).cpu()
-        elif inputs[pixels].ndim == 4 and "image_sizes" not in inputs:  # images of one size
-            sizes = torch.ones(len(inputs[pixels]), dtype=torch.long)
-        else:
-            continue
-        rows = token_rows[(sizes.cumsum(0) - sizes) * len(token_rows) // sizes.sum()]
-        owners |= {f"{kind}_grid_thw": rows, pixels: rows.repeat_interleave(sizes)}
-        if kind == "video":
-            owners["second_per_grid_ts"] = rows
-    return owners
+    ids = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -1)
+    rows: dict[str, list[int]] = {}
+    for item in media_items(inputs, ids.cpu().numpy(), config):
+        for key, value in item.inputs.items():
+            rows.setdefault(key, []).extend([item.row] * len(value))
+    # A tensor with blank entries for the rows without media has one entry for each row
+    return {key: torch.tensor(owners) for key, owners in rows.items() if len(owners) == len(inputs[key])}
 
 
 def prompt_batch(inputs: Mapping[str, Any], config: Any) -> Batch:

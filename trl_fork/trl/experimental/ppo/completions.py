@@ -1,6 +1,5 @@
 """Go through eval datasets, each row exactly once, and show what the policy answers."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from accelerate.utils import gather_object
 from transformers.utils import is_rich_available
 
+from ...escaping import escape
 from ...trainer.isolation import forked_rng
 from ...trainer.utils import log_table_to_comet_experiment
 from .batches import Batch
@@ -43,9 +43,9 @@ def complete(trainer: Any, dataset: Any, measure: Measure, first_batch_only: boo
 
 def as_text(value: Any) -> str:
     """Escape what a terminal or rich would act on."""
-    from rich.markup import escape
+    from rich import markup
 
-    return escape(re.sub("[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], str(value)))
+    return markup.escape("\n".join(map(escape, str(value).split("\n"))))
 
 
 def show_completions(

@@ -1,12 +1,10 @@
-"""Raw `prompt` rows, and reward functions that are called as `GRPOTrainer` calls them."""
+"""Reward functions that are called as `GRPOTrainer` calls them."""
 
 import asyncio
 import inspect
-import json
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
@@ -14,49 +12,8 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
-from ...data_utils import _tokenize
-from ...media import has_media, refuse_media
 from ...trainer.utils import get_callable_name
 from .batches import Batch
-
-
-@dataclass
-class TokenizingCollator:
-    """Gives `input_ids` to the rows that have only a `prompt`, for a collator that only pads."""
-
-    collator: Any
-    processing_class: Any
-
-    @property
-    def tokenizer(self) -> Any:
-        return self.collator.tokenizer
-
-    def _tokenized(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
-        if "input_ids" in row or "prompt" not in row:
-            return row
-        if has_media(row):
-            raise ValueError("A prompt has an image or a video. Pass a `data_collator` that returns its pixels.")
-        tools = row.get("tools")
-        kwargs = {"tools": (json.loads(tools) if isinstance(tools, str) else tools) or None}
-        kwargs |= {"add_generation_prompt": True, **(row.get("chat_template_kwargs") or {})}
-        ids = _tokenize(self.processing_class, row["prompt"], **kwargs)["input_ids"]
-        return {**row, "input_ids": ids, "attention_mask": [1] * len(ids)}
-
-    def __call__(self, rows: list[Any]) -> dict[str, Any]:
-        return self.collator([self._tokenized(row) for row in rows] if self.collator.only_pads else rows)
-
-
-def check_prompts(dataset: Any, name: str) -> None:
-    """Name the first raw row that the default collator could not make a prompt of."""
-    columns = getattr(dataset, "column_names", None) or ()
-    if "prompt" not in columns or "input_ids" in columns or dataset.format["type"] == "custom":
-        return
-    refuse_media(dataset, name, "Pass a `data_collator` that returns its pixels.")
-    for index, row in enumerate(dataset.select_columns("prompt").with_format(None)):
-        if not row["prompt"]:
-            raise ValueError(
-                f"Row {index} of the {name} dataset has an empty `prompt`. Fill it in, or remove the row."
-            )
 
 
 def _awaited(result: Awaitable[Any]) -> Any:

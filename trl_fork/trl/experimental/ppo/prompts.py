@@ -1,0 +1,77 @@
+"""Read PPO's prompts, in any layout, and tokenize them batch by batch."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from datasets import Dataset, IterableDataset
+
+from ...media import refuse_media
+from ...rows import Encoder, Example, Reader
+from ...rows.reading import is_readable, warn
+
+
+@dataclass
+class TokenizingCollator:
+    """Gives `input_ids` to the rows that have only a `prompt`, for a collator that only pads."""
+
+    collator: Any
+    encoder: Encoder
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.collator.tokenizer
+
+    def _tokenized(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
+        if "input_ids" in row or "prompt" not in row:
+            return row
+        example = Example.from_row(row, self.encoder.processing_class, "ppo")
+        if example.media:
+            raise ValueError("A prompt has an image or a video. Pass a `data_collator` that returns its pixels.")
+        ids = self.encoder.prompt(example).sequences[0].ids
+        return {**row, "input_ids": ids, "attention_mask": [1] * len(ids)}
+
+    def __call__(self, rows: list[Any]) -> dict[str, Any]:
+        return self.collator([self._tokenized(row) for row in rows] if self.collator.only_pads else rows)
+
+
+def _held(stream: IterableDataset, count: int | None) -> Dataset:
+    """PPO shuffles its prompts and looks them up by number, so it holds those that it will use."""
+    rows = list(stream if count is None else stream.take(count))
+    return Dataset.from_list(rows, features=stream.features, on_mixed_types="use_json")
+
+
+def read_prompts(dataset: Any, name: str, args: Any, collator: TokenizingCollator) -> Any:
+    """Return a dataset, or a dictionary of them, with a `prompt` column. A custom collator gets its rows as they are."""
+    if isinstance(dataset, dict):
+        return {key: read_prompts(item, key, args, collator) for key, item in dataset.items()}
+    if isinstance(dataset, IterableDataset):
+        batch = (
+            args.per_device_train_batch_size * args.gradient_accumulation_steps * args.distributed_state.num_processes
+        )
+        updates = args.max_steps if args.max_steps > 0 else math.ceil((args.total_episodes or 0) / batch)
+        if name == "train" and not updates:
+            raise ValueError("A stream has no length. Set `total_episodes` or `max_steps`.")
+        dataset = _held(dataset, updates * batch if name == "train" else None)
+    reader = Reader(
+        "ppo", args.dataset_columns, joins_text=not collator.encoder.is_vlm, num_proc=args.dataset_num_proc
+    )
+    if not collator.collator.only_pads or not is_readable(dataset):
+        return reader.renamed(dataset)
+    reading = reader(dataset, name)
+    dataset = reading.announced()
+    if reading.layout is None:
+        return dataset
+    refuse_media(dataset, name, "Pass a `data_collator` that returns its pixels.")
+    if not reading.layout.is_chat:
+        for index in (index for index, prompt in enumerate(dataset["prompt"]) if not prompt):
+            raise ValueError(
+                f"Row {index} of the {name} dataset has an empty `prompt`. Fill it in, or remove the row."
+            )
+    elif name == "train" and not args.stop_token and args.stop_token_id is None:
+        warn(
+            "The prompts are conversations, but there is no stop token, so the policy samples on past the end of its "
+            'turn and is trained on that. Set `stop_token="eos"`, or `stop_token_id`.'
+        )
+    return dataset

@@ -1,0 +1,59 @@
+"""What the check knows of a trainer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..rows import Encoder
+
+
+@dataclass
+class Subject:
+    """
+    Args:
+        task (`str`):
+            `"sft"`, `"dpo"` or `"reward"`.
+        args:
+            The trainer's config.
+        encoder (`Encoder`):
+            Its tokenizer or processor, with the chat template that it trains with.
+        collator (`Callable`):
+            Its data collator.
+        is_builtin (`bool`):
+            Whether that is one of trl's own, which keep no state and leave their rows alone.
+        columns (`list[str]`, *optional*):
+            The columns that the collator gets, or `None` for all.
+        vocab_size (`int`):
+            The size of the model's vocabulary.
+        stop_ids, media_ids (`list[int]`):
+            The tokens that end generation, and those that stand for media.
+        masks_prompt (`bool`):
+            Whether SFT was asked for a loss on answers alone.
+        formatting_func (`Callable`, *optional*):
+            SFT's formatting function.
+    """
+
+    task: str
+    args: Any
+    encoder: Encoder
+    collator: Any
+    is_builtin: bool
+    columns: list[str] | None
+    vocab_size: int
+    stop_ids: list[int]
+    media_ids: list[int]
+    masks_prompt: bool = False
+    formatting_func: Callable[..., str] | None = None
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.encoder.tokenizer
+
+    @property
+    def answers(self) -> tuple[str, ...]:
+        """What each of a row's sequences is called."""
+        return ("",) if self.task == "sft" else ("chosen", "rejected")
+
+    @property
+    def keeps_end(self) -> bool:
+        return self.task != "reward" and self.args.truncation_mode == "keep_end"
