@@ -10,6 +10,8 @@ import pytest
 from scripts.series import SeriesError, vendor
 from scripts.series.project import COMMAND, Project
 
+from .hub_stand_ins import hub_stand_ins  # noqa: F401
+
 
 os.environ |= dict.fromkeys(["HF_HUB_OFFLINE", "HF_DATASETS_DISABLE_PROGRESS_BARS", "TRL_EXPERIMENTAL_SILENCE"], "1")
 os.environ["USE_HUB_KERNELS"] = "0"  # on a GPU, transformers would download them

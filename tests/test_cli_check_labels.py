@@ -5,7 +5,7 @@ import pytest
 
 from trl.cli import main
 
-from .tiny_checkpoints import assistant, checkpoint, image, load, user
+from .tiny_checkpoints import EOS, assistant, checkpoint, image, load, user
 
 
 @pytest.fixture
@@ -40,9 +40,21 @@ def test_a_gpu_config_runs_without_weights_and_writes_only_the_report(check, tmp
 
 def test_errors_exit_1_unless_accepted(check, tmp_path):
     image().save(tmp_path / "a.png")
-    rows = [{"messages": user("?") + assistant("A cat."), "images": ["a.png"]}]
+    rows = [{"messages": user("?") + assistant("A cat."), "images": ["a.png"], "audios": ["a.wav"]}]
     assert check(rows, model_type="qwen2_vl") == 1
-    assert check(rows, "--accept_label_findings", "media_tokens_trained", model_type="qwen2_vl") == 0
+    assert check(rows, "--accept_label_findings", "content_lost", model_type="qwen2_vl") == 0
+
+
+@pytest.mark.parametrize(
+    "options, scored", [((), f"trained | Oak.{EOS}"), (("--trainer", "reward"), "trained | Tree?")]
+)
+def test_pairs(check, tmp_path, capsys, options, scored):
+    rows = [{"question": "Tree?", "chosen": "Oak.", "rejected": answer} for answer in ("Moss.", "Oak.")]
+    assert check(rows, "--report_json", "report.json", *options) == 0
+    chosen, rejected = capsys.readouterr().out.split("First sample, rejected:")
+    assert scored in chosen and f"trained | Moss.{EOS}" in rejected
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert [(item["code"], item["rows"]) for item in report["findings"]] == [("identical_answers", [1])]
 
 
 def test_the_eval_file_is_checked(check, tmp_path, capsys):

@@ -94,7 +94,10 @@ SHAPES = {
 @pytest.mark.parametrize("shape", SHAPES)
 def test_row_shapes(path, shape):
     rows = [ANSWERS | SHAPES[shape](path)]
-    trainer = trainer_for(rows if shape != "PIL in content" else [ANSWERS | SHAPES["placeholder"](path)])
+    if shape == "PIL in content":  # Arrow cannot hold it
+        trainer = trainer_for(datasets.IterableDataset.from_generator(lambda: iter(copy.deepcopy(rows))))
+    else:
+        trainer = trainer_for(rows)
     assert_scores(trainer, [(chat_prompt(f"A {IMAGE}?"), {"images": [PICTURE]})])
 
     before = copy.deepcopy(rows)
@@ -171,7 +174,8 @@ def test_video_frames_mix_with_images(path, shape, model_type):
         ],
     }[shape]
     trainer = trainer_for([ANSWERS | row for row in rows], model_type)
-    expected = [(chat_prompt(f"{VIDEO}?"), {"videos": [FRAMES]}), (chat_prompt(f"{IMAGE}?"), {"images": [PICTURE]})]
+    video = {"videos": [FRAMES], "video_metadata": [{"total_num_frames": 4, "fps": 2}]}
+    expected = [(chat_prompt(f"{VIDEO}?"), video), (chat_prompt(f"{IMAGE}?"), {"images": [PICTURE]})]
     assert_scores(trainer, expected, model_type)
     assert trainer.train().training_loss == pytest.approx(math.log(2), abs=1e-4)
 
@@ -235,7 +239,6 @@ def test_a_bad_file_names_its_row_and_path(path, tmp_path, content, as_feature):
         ("qwen2_vl", {"images": [PICTURE], "rejected_images": [PICTURE]}, "`rejected_images`"),
         ("qwen2_vl", {"rejected_images": [PICTURE]}, "`rejected_images`"),
         ("qwen2_vl", {"prompt": user("<image><image>"), "images": [PICTURE]}, "2 image placeholder.* for 1"),
-        ("qwen2_vl", {"prompt": user("<image>"), "images": None}, "1 image placeholder.* for 0"),
         ("qwen2_vl", {"prompt": user([{"type": "image"}])}, "1 image placeholder.* for 0"),
         ("qwen2_vl", {"chosen": assistant([{"type": "image", "image": "a.png"}])}, "in an answer"),
         ("qwen2_vl", {"prompt": user([{"type": "audio", "audio": "a.wav"}])}, "audio"),

@@ -196,6 +196,7 @@ def test_images_are_encoded_once(model_type):
     trainer.model.model.visual.patch_embed.register_forward_pre_hook(lambda module, args: patches.append(len(args[0])))
     actual = trainer.compute_ref_log_probs(trainer.model, first_batch(trainer))[1]
     prompts = [chat_prompt(text + "?") for text in (IMAGE * 2, "", IMAGE, VIDEO)]
+    media[3]["video_metadata"] = [{"total_num_frames": 4, "fps": 2}]
     expected = [
         text_logp(*load(model_type), prompt, f"a dog{EOS}\n", **item)
         for prompt, item in zip(prompts, media, strict=True)

@@ -130,7 +130,7 @@ def test_a_reasoning_template_gets_its_inference_prompt():
     tokenizer.chat_template = (files("trl") / "chat_templates/qwen3_thinking_2507.jinja").read_text(encoding="utf-8")
     trainer = trainer_for([{"messages": user("Hi") + assistant("Yo")}], trainer_kwargs={"processing_class": tokenizer})
     trainer.evaluate()
-    assert written(trainer, key="prediction") == expected_text([chat_prompt("Hi") + "<think>\n"])
+    assert written(trainer, key="reasoning") == expected_text([chat_prompt("Hi") + "<think>\n"])
 
 
 @pytest.mark.parametrize("model_type", VISION_MODELS)

@@ -165,7 +165,7 @@ def test_a_mask_that_is_asked_for_or_given_must_be_applied():
 
 
 def test_roles_that_the_template_skips():
-    turns = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
+    turns = [{"from": "customer", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
     assert found(trainer_for([{"conversations": turns}], tokenizer=templated("qwen2_5"))) == {"content_lost": [0]}
 
 
@@ -185,13 +185,17 @@ def test_shipped_templates_raise_no_false_alarm(name):
     rows = [
         {"messages": user(" Hi ") + assistant("<think>\nHm.\n</think>\n\nYes") + user("Sure?") + assistant("Yes.")}
     ]
-    assert found(trainer_for(rows, tokenizer=tokenizer)) == {}
+    assert found(trainer_for(rows, tokenizer=tokenizer)) == ({"reasoning_dropped": [0]} if name == "qwen3" else {})
     assert found(trainer_for(CHAT, tokenizer=tokenizer)) == {}
 
 
 def test_images():
     rows = [{"messages": user("?") + assistant("A cat."), "images": [image(112, 112)]}] * 5
-    report = trainer_for(rows, "qwen2_vl", check_labels_max_rows=3).check_labels()
+    trainer = trainer_for(rows, "qwen2_vl", check_labels_max_rows=3)
+    assert found(trainer) == {}
+    default = trainer.data_collator
+    trainer.data_collator = lambda rows: (batch := default(rows)) | {"labels": batch["input_ids"]}
+    report = trainer.check_labels()
     assert [(finding.code, finding.rows) for finding in report.findings] == [("media_tokens_trained", [0, 2, 4])]
     assert "<|image_pad|> ×16" in str(report) and "3 of the 5 rows" in str(report) and report.partial
     rows = [CHAT[0] | {"images": [image()]}]

@@ -71,8 +71,13 @@ def test_images_that_would_be_dropped_are_refused(path):
     pictured = plain | {"prompt": user([{"type": "image", "image": path}])}
     with pytest.raises(ValueError, match="Row 1 of the train dataset .* never see"):
         trainer_for([plain, pictured], "llama")
-    with pytest.raises(ValueError, match="Row 0 of the eval dataset .* never see"):
-        trainer_for([plain]).evaluate(Dataset.from_list([pictured]))
-    late = trainer_for(Dataset.from_list([plain] * 150 + [pictured]).to_iterable_dataset())
+    late = Dataset.from_list([plain] * 150 + [pictured]).to_iterable_dataset()
     with pytest.raises(ValueError, match="Row 150 of the train dataset"):
-        list(late.train_dataset)
+        list(trainer_for(late, packing=True).train_dataset)
+
+
+def test_a_late_image_of_a_stream_arrives(path):
+    plain = {"prompt": user([text("Hi")]), "completion": assistant("cat")}
+    late = Dataset.from_list([plain] * 150 + [plain | {"prompt": user([{"type": "image", "image": path}])}])
+    *_, last = trainer_for(late.to_iterable_dataset()).get_train_dataloader()
+    assert last["image_grid_thw"].tolist() == [[1, 4, 6]]

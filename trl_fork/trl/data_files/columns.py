@@ -6,7 +6,7 @@ from functools import cached_property
 
 from ..media import MEDIA_COLUMNS
 from ..rows import Reader
-from ..rows.layouts import CHATS, TOKENS, UnknownLayout, known_layouts, known_names
+from ..rows.layouts import CHATS, TOKENS, UnknownLayout, best_layout, known_layouts, known_names
 
 
 TOKEN_COLUMNS = (*TOKENS, "labels", "completion_mask", "assistant_masks")
@@ -42,9 +42,7 @@ class Columns:
             present = set(self.roles(map(self.name, headers)).values())
         except ValueError:
             return None
-        chosen = set(self.reader.columns or ())
-        matches = [layout for layout in self.layouts if present.issuperset(layout)]
-        return next((layout for layout in matches if chosen.issuperset(layout)), next(iter(matches), None))
+        return best_layout(self.layouts, present, self.reader.columns or ())
 
     def final_name(self, header: str, layout: tuple[str, ...]) -> str:
         """As `name`, but beside trl's own columns, one that only another layout reads keeps its spelling."""

@@ -11,7 +11,7 @@ from datasets import Features, Json, List, Value
 # A shape is `None` (only missing values so far), a Python type, `[shape]`, `{key: shape}`, or `Json` for a mixture
 Shape = Any
 _DTYPES = {str: "string", int: "int64", float: "float64", bool: "bool", bytes: "binary"}
-_ARROW_DEPTH = 40  # Arrow nests 64 deep
+_ARROW_DEPTH = 8  # `datasets` takes twice as long to decode for each list around a `Json`
 _STRUCT_KEYS = 100
 
 

@@ -54,6 +54,14 @@ def known_layouts(task: str, text_field: str = "text") -> list[tuple[str, ...]]:
     raise ValueError(f"`task` must be one of ['sft', 'dpo', 'reward', 'kto', 'ppo'], got {task!r}.")
 
 
+def best_layout(
+    layouts: list[tuple[str, ...]], present: Collection[str], chosen: Collection[str]
+) -> tuple[str, ...] | None:
+    """The first layout that fits the `present` columns, among those with the most names that the user has `chosen`."""
+    matches = [names for names in layouts if all(name in present for name in names)]
+    return max(matches, key=lambda names: sum(name in chosen for name in names), default=None)
+
+
 def known_names(task: str, text_field: str = "text") -> set[str]:
     """Every column that means something in one of a task's layouts."""
     names = {name for layout in known_layouts(task, text_field) for name in layout}
@@ -195,11 +203,9 @@ def recognise(rows: list[Mapping[str, Any]], task: str, text_field: str, chosen:
             The names that the user has settled with `dataset_columns`.
     """
     first = rows[0]
-    matches = [names for names in known_layouts(task, text_field) if all(name in first for name in names)]
-    if not matches:
+    names = best_layout(known_layouts(task, text_field), first, chosen)
+    if names is None:
         raise UnknownLayout(first, task, text_field)
-    is_settled = set(chosen).issuperset
-    names = next((names for names in matches if chosen and is_settled(names)), matches[0])
     if names[0] in TOKENS or (names == (text_field,) and isinstance(first[text_field], str | None)):
         return None
 
