@@ -5,7 +5,8 @@ from datasets import Dataset, load_from_disk
 
 from trl import DPOConfig, DPOTrainer
 
-from .tiny_checkpoints import arguments, checkpoint
+
+MODEL = "trl-internal-testing/tiny-LlamaForCausalLM-3.2"
 
 
 @pytest.fixture
@@ -13,8 +14,9 @@ def build(tmp_path):
     Dataset.from_list([{"prompt": "Say", "chosen": " a rather long answer", "rejected": " no"}]).save_to_disk(tmp_path)
 
     def build(**kwargs):
-        args = DPOConfig(**arguments(precompute_ref_log_probs=True, max_steps=1, **kwargs))
-        return DPOTrainer(checkpoint(), args=args, train_dataset=load_from_disk(tmp_path))
+        options = {"bf16": False, "report_to": "none", "save_strategy": "no", "max_steps": 1}
+        args = DPOConfig(tmp_path / "out", precompute_ref_log_probs=True, **options, **kwargs)
+        return DPOTrainer(MODEL, args=args, train_dataset=load_from_disk(tmp_path))
 
     return build
 

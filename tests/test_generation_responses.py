@@ -115,7 +115,7 @@ def test_a_row_has_one_prompt_in_training_generation_reward_and_the_check(seed):
         else {"completion": pair["chosen"]}
     )
     kwargs = {"tools": json.loads(extra.get("tools", "null")), **extra.get("chat_template_kwargs", {})}
-    name = ["qwen2_5", "llama3_1", "gemma3", "mistral_v3", "phi4_mini", "smollm2", "qwen3_vl", "llava_next"][seed % 8]
+    name = ["qwen2_5", "llama3_1", "gemma3", "qwen3", "phi4_mini", "smollm2", "qwen3_vl", "llava_next"][seed % 8]
     is_vision = name in ("qwen3_vl", "llava_next")
     if is_vision and TRANSFORMERS_4:
         pytest.skip("The checkpoint is built with the classes of transformers 5")

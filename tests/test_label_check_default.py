@@ -153,7 +153,7 @@ def test_neither_a_stateful_collator_nor_a_one_shot_stream_is_disturbed(stream):
             with lock:
                 seen.append([row["input_ids"][1] for row in rows])
             ids = torch.tensor([row["input_ids"] for row in rows])
-            return {"input_ids": ids, "labels": ids}
+            return {"input_ids": ids, "labels": ids, "attention_mask": torch.ones_like(ids)}
 
         if stream:
             dataset = IterableDataset(datasets.iterable_dataset.ExamplesIterable(lambda: enumerate(rows), {}))

@@ -1,5 +1,6 @@
 """Turn the records of some files into checked columns, a batch at a time."""
 
+import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -55,7 +56,7 @@ class Batches:
         for key, value in row.items():
             name = self.names[key]
             if self.roles.get(name) in self.layout and isinstance(value, str) and LOOKS_LIKE_TURNS.match(value):
-                is_list = value.lstrip().startswith("[") or self.roles[name] in ("chosen", "rejected")
+                is_list = re.match(r"""\s*(\[|\{\s*["'](messages|from|role)\b)""", value)
                 if is_list and format_of(source.path) in ("csv", "tsv", "xlsx") and self.roles[name] != "text":
                     self.holds_turns.add(name)
                 elif is_list and self.roles[name] not in CHATS:

@@ -129,7 +129,8 @@ def read_parquet(source: Source, columns: Columns) -> Iterator[Record]:
             roles = columns.roles(map(columns.name, features)) if columns.layout(features) else {}
             trained = set(columns.layout(features) or ()) - set(LABELS)
             for batch in file.iter_batches(256):
-                values = features.decode_batch(batch.to_pydict(maps_as_pydicts="lossy")) if features else {}
+                values = batch.to_pydict(maps_as_pydicts="lossy")
+                values |= features.decode_batch({name: values[name] for name in features})
                 for name, column in zip(batch.schema.names, batch.columns, strict=True):
                     if pa.types.is_decimal(column.type):
                         values[name] = column.cast(pa.string()).to_pylist()

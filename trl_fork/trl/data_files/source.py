@@ -71,10 +71,12 @@ class Source:
             head = file.read(4096)
         if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1")):
             raise self.error(None, "this is a workbook, an archive or Parquet, not text. Give it its own extension.")
-        is_wide = b"\0" in head[:8]
+        is_wide = b"\0" in head[:8] or head.startswith((b"\xff\xfe", b"\xfe\xff"))
         line, sample = (1, head) if is_wide else self._undecodable("utf-8")
         if not line:
             return "utf-8"
+        if not is_wide:  # plain English around them would outvote the lines that tell
+            sample = b"\n".join(text for text in sample.splitlines() if not text.isascii())
         encoding = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"] or "cp1252"
         if not is_wide and self._undecodable("ascii")[0] < line:
             raise self.error(line, f"this line is not UTF-8, but other lines are. {_REMEDY}")

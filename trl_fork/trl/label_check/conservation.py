@@ -63,8 +63,8 @@ def tool_names(tools: Any) -> list[str]:
 
 
 def _squeezed(text: str) -> str:
-    """Only the letters and digits, which survive a template's trimming and escaping and a tokenizer's normalizing."""
-    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKD", text).casefold())
+    """Only the words, which survive a template's trimming and escaping and a tokenizer's normalizing."""
+    return " ".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", text).casefold()))
 
 
 class Decoded:

@@ -135,6 +135,8 @@ class Encoder:
     def _closed(self, text: str) -> str:
         """End a plain answer with EOS, unless it has one or, for a processor, was rendered with the template."""
         eos = self.tokenizer.eos_token
+        if eos is None:
+            return text
         if self.is_vlm and text.rstrip().endswith((eos, self.closing.strip() or eos)):
             return text
         return text if text.endswith(eos) else text + eos

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 import transformers
-from datasets import load_dataset
 from jinja2 import TemplateError
+from transformers.utils import cached_file
 
 from .. import (
     DatasetMixtureConfig,
@@ -21,14 +21,14 @@ from .. import (
     RewardTrainer,
     SFTConfig,
     SFTTrainer,
-    get_dataset,
 )
+from ..adapters import is_adapter_folder
 from ..data_files.loader import has_layout, is_data_file
 from ..escaping import escape
 from ..label_check import LabelReport
 from ..rows.layouts import known_layouts
 from ..trainer.utils import model_accepts_images
-from .file_arguments import FileParser, FileScriptArguments, load_files, names_files
+from .file_arguments import FileParser, FileScriptArguments, load_splits
 
 
 # What a training run needs, and a look at its data does not
@@ -83,13 +83,16 @@ def _holds_pairs(script_args: _CheckArguments, args: SFTConfig, mixture: Dataset
     if set(args.dataset_columns or ()) & {"chosen", "rejected"}:  # type: ignore[arg-type]
         return True
     if mixture.datasets or not is_data_file(name):
-        names = set(next(iter(_datasets(script_args, args, mixture, "sft")[0])))
+        names = set(next(iter(load_splits(script_args, args, mixture, "sft")[0])))
         return any(names.issuperset(layout) for layout in known_layouts("dpo"))
     return has_layout(name, "dpo", script_args.dataset_encoding)
 
 
 def _weightless_model(model_args: ModelConfig, args: Any, task: str) -> tuple[Any, Any]:
-    name, init_kwargs = model_args.model_name_or_path, args.model_init_kwargs or {}
+    folder, init_kwargs = model_args.model_name_or_path, args.model_init_kwargs or {}
+    name = folder
+    if is_adapter_folder(folder):  # the model is its base, and the tokenizer its own
+        name = json.loads(Path(cached_file(folder, "adapter_config.json")).read_bytes())["base_model_name_or_path"]
     revision, args.model_init_kwargs = init_kwargs.get("revision", model_args.model_revision), None
     kwargs = {"revision": revision, "trust_remote_code": args.trust_remote_code}
     config = transformers.AutoConfig.from_pretrained(name, **kwargs)
@@ -97,7 +100,7 @@ def _weightless_model(model_args: ModelConfig, args: Any, task: str) -> tuple[An
         if task == "reward":
             config.num_labels = 1
             model = transformers.AutoModelForSequenceClassification.from_config(config)
-            return model, transformers.AutoTokenizer.from_pretrained(name, **kwargs)
+            return model, transformers.AutoTokenizer.from_pretrained(folder, **kwargs)
         if architecture := getattr(transformers, (config.architectures or [""])[0], None):
             model = architecture(config)
         else:
@@ -112,26 +115,7 @@ def _weightless_model(model_args: ModelConfig, args: Any, task: str) -> tuple[An
     resize = model.resize_token_embeddings
     model.resize_token_embeddings = lambda *sizes, **options: resize(*sizes, **options | {"mean_resizing": False})
     processor_class = transformers.AutoProcessor if model_accepts_images(model) else transformers.AutoTokenizer
-    return model, processor_class.from_pretrained(name, **kwargs)
-
-
-def _datasets(
-    script_args: FileScriptArguments, args: Any, mixture: DatasetMixtureConfig, task: str
-) -> tuple[Any, Any]:
-    if names_files(script_args, mixture):
-        splits = load_files(script_args, args, task, mixture.test_split_size)
-    elif mixture.datasets:
-        splits = get_dataset(mixture)
-    elif script_args.dataset_name:
-        splits = load_dataset(
-            script_args.dataset_name, script_args.dataset_config, streaming=script_args.dataset_streaming
-        )
-    else:
-        raise ValueError("There is no dataset. Give --dataset_name, or `datasets` in the --config file.")
-    names = [script_args.dataset_train_split, *[script_args.dataset_test_split] * (args.eval_strategy != "no")]
-    if missing := [name for name in names if name not in splits]:
-        raise ValueError(f"The dataset has no split {missing[0]!r}. It has {list(splits)}.")
-    return splits[names[0]], splits[names[1]] if names[1:] else None
+    return model, processor_class.from_pretrained(folder, **kwargs)
 
 
 def _write(path: Path, reports: list[LabelReport]) -> None:
@@ -150,7 +134,7 @@ def _check(argv: list[str]) -> list[LabelReport]:
         script_args, args, model_args, mixture, rest = _parse(argv, task)
     if rest:
         sys.stderr.write(escape(f"Ignored, since `trl {task}` would pass them to its launcher: {rest}") + "\n")
-    train_dataset, eval_dataset = _datasets(script_args, args, mixture, task)
+    train_dataset, eval_dataset = load_splits(script_args, args, mixture, task)
     model, processor = _weightless_model(model_args, args, task)
 
     class Weightless(_TRAINERS[task][1]):  # type: ignore[misc]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .utils import ScriptArguments, TrlParser
+from .utils import ScriptArguments, TrlParser, get_dataset
 
 
 @dataclass
@@ -123,3 +123,23 @@ def load_files(
     except ValueError as error:
         raise SystemExit(f"error: {error}") from None
     return splits
+
+
+def load_splits(script_args: FileScriptArguments, args: Any, mixture: Any, task: str) -> tuple[Any, Any]:
+    """Return the train dataset and, if there is evaluation, the eval dataset, from wherever the arguments name."""
+    from datasets import load_dataset
+
+    if names_files(script_args, mixture):
+        splits = load_files(script_args, args, task, mixture.test_split_size)
+    elif mixture.datasets:
+        splits = get_dataset(mixture)
+    elif script_args.dataset_name:
+        splits = load_dataset(
+            script_args.dataset_name, script_args.dataset_config, streaming=script_args.dataset_streaming
+        )
+    else:
+        raise ValueError("There is no dataset. Give --dataset_name, or `datasets` in the --config file.")
+    names = [script_args.dataset_train_split, *[script_args.dataset_test_split] * (args.eval_strategy != "no")]
+    if missing := [name for name in names if name not in splits]:
+        raise ValueError(f"The dataset has no split {missing[0]!r}. It has {list(splits)}.")
+    return splits[names[0]], splits[names[1]] if names[1:] else None

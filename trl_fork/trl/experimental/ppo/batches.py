@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,10 @@ from accelerate.utils import extract_model_from_parallel, is_peft_model
 from torch import Tensor, nn
 
 from ...media.ownership import media_items
+
+
+WRITTEN = "env_mask"  # where it is 0, a tool or an environment wrote the token, and not the policy
+IMAGE_ROWS = "image_rows"  # for each image of a batch, the row that has it
 
 
 def plain_model(model: Any) -> Any:
@@ -41,11 +45,14 @@ class Batch:
             Each other input, with the row that owns each entry of its first dimension (`None` if all rows share it).
         response_width (`int`):
             How many of the last columns hold responses.
+        columns (`dict[str, Any]`):
+            What else the rollout has for the reward functions.
     """
 
     tokens: dict[str, Tensor]
     extras: dict[str, tuple[Any, Tensor | None]]
     response_width: int = 0
+    columns: dict[str, Any] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.tokens["input_ids"])
@@ -61,6 +68,18 @@ class Batch:
     @property
     def response_mask(self) -> Tensor:
         return self.tokens["attention_mask"][:, self.response_start :].bool()
+
+    @property
+    def action_mask(self) -> Tensor:
+        """True on as many of each row's first columns as the policy wrote tokens: the mask of `actions`."""
+        return self.actions(self.response_mask)
+
+    def actions(self, values: Tensor) -> Tensor:
+        """Keep, of a value for each response token, those of the tokens that the policy wrote, moved to the left."""
+        if WRITTEN not in self.tokens:
+            return values
+        is_foreign, order = (self.tokens[WRITTEN][:, self.response_start :] == 0).long().sort(dim=1, stable=True)
+        return values.gather(1, order).masked_fill(is_foreign.bool(), 0)
 
     def unpadded(self) -> tuple[list[list[int]], list[list[int]]]:
         """Return the token ids of each prompt, and those of each response."""
@@ -98,7 +117,8 @@ class Batch:
         return replace(self, tokens=tokens, response_width=responses.size(1))
 
     def inputs(self) -> dict[str, Any]:
-        return self.tokens | {key: value for key, (value, _) in self.extras.items()}
+        tokens = {key: value for key, value in self.tokens.items() if key != WRITTEN}
+        return tokens | {key: value for key, (value, _) in self.extras.items()}
 
     def inputs_for(self, model: Any) -> dict[str, Any]:
         """The arguments of a forward pass through `model` or its backbone."""
@@ -126,7 +146,11 @@ def prompt_batch(inputs: Mapping[str, Any], config: Any) -> Batch:
     """Move the padding of the model's `inputs` to the left, wherever the collator put it."""
     mask = inputs["attention_mask"].long()
     order = mask.argsort(dim=1, stable=True)
+    inputs = dict(inputs)
+    image_rows = inputs.pop(IMAGE_ROWS, None)
     owners = _media_owners(inputs, config)
+    if image_rows is not None and "image_sizes" in inputs:  # each image has an entry, and tokens of its own number
+        owners |= dict.fromkeys(["pixel_values", "image_sizes"], torch.tensor(image_rows))
     tokens, extras = {}, {}
     for key, value in {**inputs, "attention_mask": mask}.items():
         if key in owners:

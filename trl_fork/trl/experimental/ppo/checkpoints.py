@@ -20,8 +20,17 @@ from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 from transformers.utils import SAFE_WEIGHTS_NAME
 
+from .models import Critic
+
 
 CRITIC = "value_model"
+
+
+def _frozen_names(model: Any) -> set[str]:
+    """What a critic that was made from the policy need not save: under LoRA, nearly all of it."""
+    if not isinstance(model, Critic):
+        return set()
+    return model.state_dict().keys() - {name for name, weight in model.named_parameters() if weight.requires_grad}
 
 
 def _save_critic(trainer: Any, folder: Path) -> None:
@@ -32,7 +41,9 @@ def _save_critic(trainer: Any, folder: Path) -> None:
         critic.save_pretrained(folder, state_dict=weights)
     else:
         folder.mkdir()
-        copies = {name: weight.contiguous().clone() for name, weight in (weights or critic.state_dict()).items()}
+        frozen = _frozen_names(critic)
+        weights = {name: weight for name, weight in (weights or critic.state_dict()).items() if name not in frozen}
+        copies = {name: weight.contiguous().clone() for name, weight in weights.items()}
         safetensors.torch.save_file(copies, folder / SAFE_WEIGHTS_NAME)
 
 
@@ -109,7 +120,10 @@ def _load_model(model: Any, folder: Path) -> None:
         if report["missing_keys"]:
             raise ValueError(f"{folder} does not hold this model: it lacks {sorted(report['missing_keys'])[:3]}.")
         weights = copy.state_dict()
-    model.load_state_dict(weights, strict=not isinstance(model, PreTrainedModel))
+    if not isinstance(model, Critic):
+        model.load_state_dict(weights, strict=not isinstance(model, PreTrainedModel))
+    elif missing := set(model.load_state_dict(weights, strict=False).missing_keys) - _frozen_names(model):
+        raise ValueError(f"{folder} does not hold this critic: it lacks {sorted(missing)[:3]}.")
 
 
 def load_weights(trainer: Any, folder: str | Path) -> None:

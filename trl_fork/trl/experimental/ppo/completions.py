@@ -30,7 +30,9 @@ def complete(trainer: Any, dataset: Any, measure: Measure, first_batch_only: boo
             rows = list(range(start, min(start + size * world, count)))[accelerator.process_index :: world]
             # A process with no row left repeats one, because sharded models need all processes in every pass
             indices = rows or [start]
-            batch = roll_out(trainer, trainer.prompt_collator([dataset[index] for index in indices]), greedy=True)
+            batch = roll_out(
+                trainer, trainer.prompt_collator([dataset[index] for index in indices]), indices, dataset, greedy=True
+            )
             measured = {key: value.tolist() for key, value in measure(batch, indices, dataset).items()}
             for position, (row, prompt, response) in enumerate(zip(rows, *batch.unpadded(), strict=False)):
                 texts = {

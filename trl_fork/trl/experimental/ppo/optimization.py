@@ -58,7 +58,7 @@ def _losses(
         "val/ratio": log_ratio.exp(),
         "val/ratio_var": log_ratio.expm1().square(),  # about 1, until the mean is known
     }
-    return {key: value.float().masked_fill(~batch.response_mask, 0).sum() for key, value in per_token.items()}
+    return {key: value.float().masked_fill(~batch.action_mask, 0).sum() for key, value in per_token.items()}
 
 
 def _step(trainer: Any) -> float:
@@ -86,7 +86,7 @@ def optimize(trainer: Any, experience: Experience, advantages: Tensor, returns: 
         # even in half precision.
         for passes in micro_batches(torch.randperm(size) if epoch else torch.arange(size), args):
             # Every token of the minibatch weighs the same, however it is split over passes and processes
-            tokens = accelerator.reduce(experience.batch.response_mask[torch.cat(passes)].sum().float(), "mean")
+            tokens = accelerator.reduce(experience.batch.action_mask[torch.cat(passes)].sum().float(), "mean")
             for number, rows in enumerate(passes, 1):
                 accelerator.sync_gradients = number == len(passes)
                 is_deferred = not (accelerator.sync_gradients or trainer.is_deepspeed_enabled)

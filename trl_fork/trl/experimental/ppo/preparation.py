@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import torch
 import transformers
 from packaging.version import Version
 from torch import nn
 
-from ...trainer.reference_copy import frozen_copy
+from ...trainer.utils import frozen_copy
+from .batches import backbone
 
 
 def detached(model: Any, *trained: nn.Module) -> Any:
@@ -26,21 +26,6 @@ def silence_noise(model: nn.Module) -> None:
                 setattr(module, name, 0.0)
 
 
-def add_reference_adapter(policy: Any, source: str) -> str:
-    """Copy the adapter that the policy came with, and return the copy's name: without it, the policy is another."""
-    from peft import get_peft_model_state_dict, set_peft_model_state_dict
-
-    name = "ref"
-    while name in policy.peft_config:
-        name += "_"
-    with torch.random.fork_rng():
-        policy.add_adapter(name, policy.peft_config[source])
-    weights = get_peft_model_state_dict(policy, adapter_name=source, save_embedding_layers=False)
-    set_peft_model_state_dict(policy, weights, adapter_name=name)
-    policy.set_adapter(source)
-    return name
-
-
 def add_stop_token(policy: Any, token_id: int | None) -> None:
     """Make the saved model stop where training did, as well as where it stopped before."""
     known = policy.generation_config.eos_token_id
@@ -50,6 +35,7 @@ def add_stop_token(policy: Any, token_id: int | None) -> None:
 
 
 def enable_checkpointing(model: Any, kwargs: dict[str, Any] | None) -> None:
+    model = model if hasattr(model, "supports_gradient_checkpointing") else backbone(model)
     if not getattr(model, "supports_gradient_checkpointing", False):
         return
     kwargs = dict(kwargs or {})

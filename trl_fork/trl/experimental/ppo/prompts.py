@@ -1,39 +1,41 @@
 """Read PPO's prompts, in any layout, and tokenize them batch by batch."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from datasets import Dataset, IterableDataset
 
 from ...media import refuse_media
 from ...rows import Encoder, Example, Reader
+from ...rows.batching import TRAINED, Batcher
 from ...rows.reading import is_readable, warn
+from .batches import IMAGE_ROWS
 
 
 @dataclass
 class TokenizingCollator:
-    """Gives `input_ids` to the rows that have only a `prompt`, for a collator that only pads."""
+    """Encodes the rows that have only a `prompt`, images included, for a collator that only pads."""
 
     collator: Any
     encoder: Encoder
+    takes_media: bool
 
     @property
     def tokenizer(self) -> Any:
         return self.collator.tokenizer
 
-    def _tokenized(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
-        if "input_ids" in row or "prompt" not in row:
-            return row
-        example = Example.from_row(row, self.encoder.processing_class, "ppo")
-        if example.media:
-            raise ValueError("A prompt has an image or a video. Pass a `data_collator` that returns its pixels.")
-        ids = self.encoder.prompt(example).sequences[0].ids
-        return {**row, "input_ids": ids, "attention_mask": [1] * len(ids)}
-
     def __call__(self, rows: list[Any]) -> dict[str, Any]:
-        return self.collator([self._tokenized(row) for row in rows] if self.collator.only_pads else rows)
+        if not self.collator.only_pads or "input_ids" in rows[0] or "prompt" not in rows[0]:
+            return self.collator(rows)
+        examples = [Example.from_row(row, self.encoder.processing_class, "ppo") for row in rows]
+        if not any(example.media for example in examples):
+            ids = [self.encoder.prompt(example).sequences[0].ids for example in examples]
+            return self.collator([{"input_ids": row, "attention_mask": [1] * len(row)} for row in ids])
+        encoder = replace(self.encoder, beside_media=True)
+        inputs = Batcher(encoder, padding_side="left")(list(map(encoder.prompt, examples)), [None] * len(rows))
+        del inputs[TRAINED]
+        return inputs | {IMAGE_ROWS: [row for row, example in enumerate(examples) for _ in example.media.images]}
 
 
 def _held(stream: IterableDataset, count: int | None) -> Dataset:
@@ -63,7 +65,8 @@ def read_prompts(dataset: Any, name: str, args: Any, collator: TokenizingCollato
     dataset = reading.announced()
     if reading.layout is None:
         return dataset
-    refuse_media(dataset, name, "Pass a `data_collator` that returns its pixels.")
+    if not collator.takes_media:
+        refuse_media(dataset, name, "Use a vision-language model with its processor, and no `rollout_func`.")
     if not reading.layout.is_chat:
         for index in (index for index, prompt in enumerate(dataset["prompt"]) if not prompt):
             raise ValueError(

@@ -25,15 +25,23 @@ def _awaited(result: Awaitable[Any]) -> Any:
 
 
 class RewardFunctions:
-    """Sums the user's functions. One that returns `None` for a row does not apply to it."""
+    """Sums the user's functions, each times its weight. One that returns `None` for a row does not apply to it."""
 
-    def __init__(self, functions: Any, has_reward_model: bool) -> None:
+    def __init__(self, functions: Any, has_reward_model: bool, weights: list[float] | None) -> None:
         functions = [] if functions is None else functions if isinstance(functions, list | tuple) else [functions]
         if any(isinstance(function, nn.Module) or not callable(function) for function in functions):
             raise TypeError("`reward_funcs` takes functions. Pass a model as `reward_model`.")
         if not functions and not has_reward_model:
             raise ValueError("There is no reward. Pass `reward_model`, `reward_funcs`, or both.")
+        count = has_reward_model + len(functions)
+        weights = [1.0] * count if weights is None else weights
+        if len(weights) != count:
+            raise ValueError(
+                f"`reward_weights` has {len(weights)} numbers for {count} rewards. Give one for the reward model, if "
+                "there is one, and then one for each function."
+            )
         self.has_reward_model = has_reward_model
+        self.model_weight, self.weights = weights[0], weights[has_reward_model:]
         self.functions: dict[str, Callable[..., Any]] = {}
         for index, function in enumerate(functions):
             name = get_callable_name(function)
@@ -50,21 +58,25 @@ class RewardFunctions:
             text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
             for prompt, text in zip(prompts, texts, strict=True)
         ]
-        return columns | {
-            "prompts": prompts,
-            "completions": completions,
-            "completion_ids": completion_ids,
-            "trainer_state": trainer.state,
-            "log_extra": lambda column, values: None,  # it fills GRPO's table of training completions
-            "log_metric": lambda name, value: self._logged[name].append(float(value)),
-        }
+        return (
+            columns
+            | batch.columns
+            | {
+                "prompts": prompts,
+                "completions": completions,
+                "completion_ids": completion_ids,
+                "trainer_state": trainer.state,
+                "log_extra": lambda column, values: None,  # it fills GRPO's table of training completions
+                "log_metric": lambda name, value: self._logged[name].append(float(value)),
+            }
+        )
 
     def __call__(self, trainer: Any, batch: Batch, indices: list[int], dataset: Any) -> Tensor:
         """Return each row's sum. It is NaN if a function says so, or if nothing scores the row."""
         self._logged.clear()
         totals, is_scored = [0.0] * len(batch), [self.has_reward_model] * len(batch)
         kwargs = self._arguments(trainer, batch, [dataset[index] for index in indices]) if self.functions else {}
-        for name, function in self.functions.items():
+        for (name, function), weight in zip(self.functions.items(), self.weights, strict=True):
             rewards = function(**kwargs)
             rewards = _awaited(rewards) if inspect.isawaitable(rewards) else rewards
             if not hasattr(rewards, "__len__") or len(rewards) != len(batch):
@@ -74,7 +86,7 @@ class RewardFunctions:
                 )
             for row, reward in enumerate(rewards):
                 if reward is not None:
-                    totals[row], is_scored[row] = totals[row] + float(reward), True
+                    totals[row], is_scored[row] = totals[row] + weight * float(reward), True
                     self._logged[f"rewards/{name}/mean"].append(float(reward))
         totals = [total if scored else float("nan") for total, scored in zip(totals, is_scored, strict=True)]
         return torch.tensor(totals, device=batch.responses.device)

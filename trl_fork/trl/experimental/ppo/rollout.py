@@ -8,21 +8,38 @@ from transformers import GenerationConfig
 
 from ...trainer.isolation import generating
 from .batches import Batch, backbone, input_names, plain_model, prompt_batch
+from .custom_rollout import batch_of
+
+
+_FIXED = {"max_new_tokens", "max_length", "temperature", "eos_token_id", "stop_strings", "num_return_sequences"}
 
 
 def _generation_config(trainer: Any, greedy: bool) -> GenerationConfig:
     config = plain_model(trainer.policy_model).config
     # A sampled placeholder would have no image behind it
     placeholders = [getattr(config, f"{kind}_token_id", None) for kind in ("image", "video")]
-    sampling = {} if greedy else {"do_sample": True, "temperature": trainer.temperature, "top_k": 0, "top_p": 1.0}
-    return GenerationConfig(
-        max_new_tokens=trainer.args.response_length,
-        eos_token_id=trainer.stop_token_id,
-        pad_token_id=trainer.stop_token_id or 0,
-        suppress_tokens=[token_id for token_id in placeholders if token_id is not None] or None,
-        use_cache=True,
-        **sampling,
-    )
+    args = trainer.args
+    options = {
+        "max_new_tokens": args.response_length,
+        "eos_token_id": trainer.stop_token_id,
+        "pad_token_id": trainer.stop_token_id or 0,
+        "suppress_tokens": [token_id for token_id in placeholders if token_id is not None] or None,
+        "repetition_penalty": args.repetition_penalty,
+        "use_cache": True,
+    }
+    sampling = {"do_sample": True, "temperature": trainer.temperature}
+    sampling |= {"top_k": args.top_k, "top_p": args.top_p, "min_p": args.min_p}
+    extra = args.generation_kwargs or {}
+    # Responses are cut and scored by the config's own settings
+    if taken := sorted(extra.keys() & _FIXED):
+        raise ValueError(
+            f"`generation_kwargs` cannot set {taken}. Use `response_length`, `temperature` or `stop_token_id`."
+        )
+    if unknown := sorted(extra.keys() - vars(GenerationConfig()).keys()):
+        raise ValueError(f"Unknown `generation_kwargs` {unknown}. They must be options of `GenerationConfig`.")
+    if greedy:
+        return GenerationConfig(**options | {key: value for key, value in extra.items() if key not in sampling})
+    return GenerationConfig(**options | sampling | extra)
 
 
 def response_mask(responses: Tensor, stop_token_id: int | None) -> Tensor:
@@ -33,9 +50,13 @@ def response_mask(responses: Tensor, stop_token_id: int | None) -> Tensor:
     return is_stop.cumsum(1) - is_stop == 0
 
 
-def roll_out(trainer: Any, inputs: dict[str, Any], greedy: bool = False) -> Batch:
-    """Return the collated prompts in `inputs`, each followed by a response from the policy."""
+def roll_out(trainer: Any, inputs: dict[str, Any], indices: list[int], dataset: Any, greedy: bool = False) -> Batch:
+    """Return the prompts of some rows, which `inputs` holds collated, each followed by a response from the policy."""
     args, policy, config = trainer.args, trainer.policy_model, _generation_config(trainer, greedy)
+    if trainer.rollout_func is not None:
+        with generating(trainer, policy, config, args.ds3_gather_for_generation), trainer.accelerator.autocast():
+            output = trainer.rollout_func([dataset[index]["prompt"] for index in indices], trainer)
+        return batch_of(output, indices, args.device)
     if not inputs["attention_mask"].any(1).all():
         raise ValueError("A prompt has no tokens, so there is nothing to generate from. Remove the empty rows.")
     inputs = {key: value.to(args.device) if isinstance(value, Tensor) else value for key, value in inputs.items()}

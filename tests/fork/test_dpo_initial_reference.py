@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-from .tiny_checkpoints import EOS, arguments, checkpoint, load, logged, text_logp
+from ..tiny_checkpoints import EOS, arguments, checkpoint, load, logged, text_logp
 
 
 PAIRS = Dataset.from_list([{"prompt": "Say", "chosen": " yes", "rejected": " no"}])

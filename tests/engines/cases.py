@@ -1,0 +1,77 @@
+"""What each process runs: two SGD steps with our options on, and a checkpoint after each."""
+
+import json
+from pathlib import Path
+
+import torch
+import transformers
+from datasets import Dataset
+
+from trl import DPOConfig, DPOTrainer, RewardConfig, RewardTrainer, SFTConfig, SFTTrainer
+from trl.experimental.ppo import PPOConfig, PPOTrainer
+
+from ..tiny_checkpoints import arguments, assistant, image, user
+
+
+def rows(has_images):
+    """In order, one for each process in turn: the first step has an image on one process, the second on the other."""
+    pictures = [image(), None, None, image(84, 56, 1)]
+    return [
+        {"prompt": user("Why" + "?" * index), "chosen": assistant("Yes" + "!" * index), "rejected": assistant("No.")}
+        | ({"image": picture} if has_images else {})
+        for index, picture in enumerate(pictures)
+    ]
+
+
+def parity(completion_ids, **kwargs):
+    return [float(sum(ids) % 2) for ids in completion_ids]
+
+
+def build(engine_options, task, model, output, has_images=False, qlora=False, **kwargs):
+    options = {"output_dir": output, "max_steps": 2, "per_device_train_batch_size": 1, "per_device_eval_batch_size": 1}
+    options |= {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "save_strategy": "steps", "save_steps": 1}
+    options |= {"train_sampling_strategy": "sequential"} | engine_options
+    dataset, more = Dataset.from_list(rows(has_images)), {}
+    if qlora:
+        import bitsandbytes
+        import peft
+
+        bitsandbytes.nn.modules.has_avx512bf16 = lambda: False  # there it repacks for inference, and stops learning
+        quantization = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.float32)
+        options["model_init_kwargs"] = {"quantization_config": quantization, "device_map": {"": "cpu"}}
+        more["peft_config"] = peft.LoraConfig(target_modules=["q_proj", "v_proj"])
+    if task == "ppo":
+        options |= {"response_length": 4, "num_ppo_epochs": 2, "num_sample_generations": 0, "stop_token": "eos"}
+        options |= {"gradient_accumulation_steps": 2, "learning_rate": 0.01}
+        rewards = {"reward_funcs": parity, "reward_model": None if has_images else model}
+        args = PPOConfig(**arguments(**options | kwargs))
+        return PPOTrainer(args, model=model, train_dataset=dataset, eval_dataset=dataset.take(3), **rewards, **more)
+    options["check_dataset_labels"] = True
+    if task != "reward":
+        options |= {"predict_with_generate": True, "generation_kwargs": {"max_new_tokens": 3}}
+    if task == "sft":
+        dataset = dataset.rename_column("chosen", "completion").remove_columns("rejected")
+    options |= {"prefix_sharing": True} if task == "dpo" else {}
+    config, trainer = {
+        "sft": (SFTConfig, SFTTrainer),
+        "dpo": (DPOConfig, DPOTrainer),
+        "reward": (RewardConfig, RewardTrainer),
+    }[task]
+    return trainer(
+        model,
+        args=config(**arguments(**options | kwargs)),
+        train_dataset=dataset,
+        eval_dataset=dataset.take(3),
+        **more,
+    )
+
+
+def train(engine_options, output, resume=None, evaluate_first=False, **kwargs):
+    trainer = build(engine_options, output=output, **kwargs)
+    before = trainer.evaluate() if evaluate_first else None
+    trainer.train(resume_from_checkpoint=resume)
+    metrics = trainer.evaluate()
+    trainer.save_model(output)
+    files = sorted(Path(output).glob("generations/*.jsonl"))[-1:]
+    predictions = [json.loads(line)["prediction"] for path in files for line in path.read_text().splitlines()]
+    return {"log": trainer.state.log_history, "metrics": metrics, "before": before, "predictions": predictions}

@@ -1,0 +1,125 @@
+"""Each engine trains the weights that DDP trains, and DDP those of one process."""
+
+import functools
+import tempfile
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+from ..tiny_checkpoints import TRANSFORMERS_4, checkpoint
+from . import cases
+from .launch import RankError, launch
+
+
+pytest.importorskip("deepspeed")
+pytestmark = pytest.mark.skipif(TRANSFORMERS_4, reason="The engines are set up on CPU as transformers 5 allows")
+
+SHARDED = ["zero2", "zero3", "fsdp2"]
+TASKS = [("sft", True), ("dpo", True), ("reward", False), ("ppo", False), ("ppo", True)]
+_ROOT = tempfile.TemporaryDirectory(prefix="engines-")
+
+
+@functools.cache
+def _run(engine, task, has_images, **kwargs):
+    return run_anew(engine, task, has_images, **kwargs)
+
+
+def run(engine, task, has_images=False, **kwargs):
+    return _run(engine, task, has_images, **kwargs)
+
+
+def run_anew(engine, task, has_images=False, model=None, **kwargs):
+    output, model = tempfile.mkdtemp(dir=_ROOT.name), model or checkpoint("qwen2_vl" if has_images else "llama")
+    result = launch(engine, cases.train, task=task, model=model, output=output, has_images=has_images, **kwargs)
+    return result | {"output": output}
+
+
+def weights(folder):
+    return {
+        key: value
+        for path in Path(folder).glob("*.safetensors")
+        for key, value in safetensors.torch.load_file(path).items()
+    }
+
+
+def assert_same_weights(result, expected):
+    ours, theirs = weights(result["output"]), weights(expected["output"])
+    assert theirs
+    torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=1e-3)
+    early = weights(f"{expected['output']}/checkpoint-1")
+    assert max((theirs[key] - early[key]).abs().max() for key in early) > 5e-4, "a step moves them far more than that"
+
+
+@pytest.mark.parametrize("task, has_images", TASKS[:3])
+def test_ddp_equals_one_process(task, has_images):
+    single, ddp = run("single", task, has_images, per_device_train_batch_size=2), run("ddp", task, has_images)
+    assert_same_weights(ddp, single)
+    assert ddp["predictions"] == single["predictions"]
+
+
+@pytest.mark.parametrize("task, has_images", TASKS)
+@pytest.mark.parametrize("engine", SHARDED)
+def test_a_sharded_engine_equals_ddp(engine, task, has_images):
+    sharded, ddp = run(engine, task, has_images), run("ddp", task, has_images)
+    assert_same_weights(sharded, ddp)
+    assert sharded["predictions"] == ddp["predictions"]
+    key = "eval_objective/scores" if task == "ppo" else "eval_loss"
+    assert sharded["metrics"][key] == pytest.approx(ddp["metrics"][key], abs=1e-3)
+
+
+@pytest.mark.parametrize("task, has_images", TASKS[:4])
+@pytest.mark.parametrize("engine", ["ddp", *SHARDED])
+def test_a_resumed_run_equals_an_unbroken_one(engine, task, has_images):
+    whole = run(engine, task, has_images)
+    assert_same_weights(run_anew(engine, task, has_images, resume=f"{whole['output']}/checkpoint-1"), whole)
+
+
+@pytest.mark.parametrize("task", ["sft", "dpo", "reward", "ppo"])
+def test_qlora(task):
+    pytest.importorskip("bitsandbytes")
+    ddp = run("ddp", task, qlora=True)
+    if task == "ppo":
+        assert ddp["log"][0]["objective/kl"] == 0
+    else:
+        assert_same_weights(ddp, run("single", task, qlora=True, per_device_train_batch_size=2))
+    assert_same_weights(run_anew("ddp", task, qlora=True, resume=f"{ddp['output']}/checkpoint-1"), ddp)
+
+
+@pytest.mark.parametrize("engine", ["ddp", *SHARDED])
+def test_precomputing_on_a_dataset_in_memory(engine):
+    assert_same_weights(run(engine, "dpo", precompute_ref_log_probs=True), run("ddp", "dpo"))
+
+
+@pytest.mark.parametrize("task", ["sft", "dpo", "reward"])
+@pytest.mark.parametrize("engine", ["zero3", "fsdp2"])
+def test_evaluating_before_training(engine, task):
+    sharded, ddp = (run(name, task, evaluate_first=True) for name in (engine, "ddp"))
+    assert sharded["before"]["eval_loss"] == pytest.approx(ddp["before"]["eval_loss"], abs=1e-3)
+    assert_same_weights(sharded, ddp)
+
+
+@pytest.mark.parametrize("engine", ["zero3", "fsdp2"])
+def test_ppo_starts_at_zero_kl_in_bf16(engine):
+    extra = {"deepspeed_config": {"bf16": {"enabled": True}}} if engine == "zero3" else {}
+    assert run_anew(engine, "ppo", bf16=True, **extra)["log"][0]["objective/kl"] == 0
+
+
+def test_ppo_takes_deepspeeds_optimizer():
+    optimizer = {
+        "type": "AdamW",
+        "params": {"lr": "auto", "betas": "auto", "eps": 1e-3, "weight_decay": "auto", "torch_adam": True},
+    }
+    result = run_anew("zero2", "ppo", deepspeed_config={"optimizer": optimizer}, adam_epsilon=1e-3)
+    assert_same_weights(result, run("ddp", "ppo", optim="adamw_torch", adam_epsilon=1e-3))
+
+
+def test_ppo_saves_whole_weights_when_zero3_does_not_gather():
+    config = {"zero_optimization": {"stage3_gather_16bit_weights_on_model_save": False}}
+    assert_same_weights(run_anew("zero3", "ppo", deepspeed_config=config), run("ddp", "ppo"))
+
+
+def test_ppo_refuses_fsdp1():
+    with pytest.raises(RankError, match="PPO needs FSDP2"):
+        run("fsdp1", "ppo")

@@ -1,0 +1,82 @@
+"""Load an adapter's folder as a model: its base, with the adapter on it and ready to train."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers.utils import cached_file, is_peft_available
+
+
+def has_file(folder: str, name: str, revision: str | None = None) -> bool:
+    """Whether a local folder, or a repository on the Hub, has a file."""
+    if os.path.isdir(folder):
+        return os.path.isfile(os.path.join(folder, name))
+    try:
+        return cached_file(folder, name, revision=revision) is not None
+    except (OSError, ValueError):
+        return False
+
+
+def is_adapter_folder(folder: str, revision: str | None = None) -> bool:
+    return not has_file(folder, "config.json", revision) and has_file(folder, "adapter_config.json", revision)
+
+
+def _with_adapter(base: Any, config: Any, weights: dict[str, Any], needs_head: bool) -> Any:
+    import peft
+
+    config.inference_mode = False
+    if needs_head:
+        config.task_type = "SEQ_CLS"
+        config.modules_to_save = [name for name in config.modules_to_save or () if name != "lm_head"] or None
+        weights = {name: weight for name, weight in weights.items() if ".lm_head." not in name}
+    model = peft.get_peft_model(base, config)
+    own = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    missing = [name for name in own if name not in weights and not (needs_head and "lora_" not in name)]
+    if missing:
+        raise ValueError(f"The adapter does not fit {type(base).__name__}: it lacks {missing[:3]}.")
+    peft.set_peft_model_state_dict(model, own | weights)
+    return model
+
+
+def load_adapter_folder(folder: str, architecture: Any, load_base: Callable[..., Any], **kwargs: Any) -> Any:
+    """
+    Args:
+        architecture:
+            The class to load the base as, or `None` for its own. As a sequence classifier, the adapter of a language
+            model gets a new head.
+        load_base (`Callable`):
+            Takes the base's path, `architecture` and `kwargs`.
+    """
+    if not is_peft_available():
+        raise ImportError(f"{folder} holds an adapter, which needs PEFT. Run `pip install peft`.")
+    import peft
+
+    revision = kwargs.get("revision")
+    config = peft.PeftConfig.from_pretrained(folder, revision=revision)
+    is_classifier = architecture is AutoModelForSequenceClassification
+    if config.task_type == "SEQ_CLS" and not is_classifier:
+        raise ValueError(
+            f"{folder} holds the adapter of a reward model, which cannot generate. Give a language model."
+        )
+    base_path = config.base_model_name_or_path
+    if not base_path or not has_file(base_path, "config.json", config.revision):
+        raise ValueError(
+            f"{folder} holds an adapter for {base_path!r}, which is not found. Correct `base_model_name_or_path` in its "
+            "adapter_config.json."
+        )
+    base = load_base(base_path, architecture, **kwargs | {"revision": config.revision})
+
+    has_tokenizer = has_file(folder, "tokenizer_config.json", revision)
+    if has_tokenizer:
+        trust = kwargs.get("trust_remote_code", False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, revision=revision, trust_remote_code=trust)
+        if len(tokenizer) > base.config.get_text_config().vocab_size:
+            base.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+        if is_classifier and tokenizer.pad_token_id is not None:  # it is how the model finds a row's last token
+            base.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+    weights = peft.load_peft_weights(folder, device="cpu", revision=revision)
+    model = _with_adapter(base, config, weights, is_classifier and config.task_type != "SEQ_CLS")
+    if has_tokenizer:  # trainers look for the tokenizer there, and the stage may have changed its template
+        base.config._name_or_path = folder
+    return model

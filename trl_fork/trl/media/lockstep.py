@@ -1,0 +1,59 @@
+"""
+Keep the vision tower in step across processes.
+
+DeepSpeed and FSDP exchange each module's weights or gradients as it runs, so all processes must run the same modules. A
+process whose batch has no image, when another's has, runs a small one and multiplies the result by zero.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+
+_PIXELS = ("pixel_values", "pixel_values_videos")
+
+
+class _Lockstep:
+    def __init__(self, backbone: Any, inputs: dict[str, Tensor]) -> None:
+        self.backbone, self.inputs = backbone, inputs
+        self.owed = 0
+
+    def count(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        own = sum(kwargs.get(name) is not None for name in _PIXELS)
+        device = next(value.device for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+        most = torch.tensor(own, device=device)
+        torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
+        self.owed = int(most) - own
+
+    def catch_up(self, module: nn.Module, args: Any, embeddings: Tensor) -> Tensor:
+        """Runs right after the token embeddings, as the real images do."""
+        owed, self.owed = self.owed, 0
+        for _ in range(owed):
+            inputs = {
+                name: value.to(embeddings.device, embeddings.dtype if value.is_floating_point() else None)
+                for name, value in self.inputs.items()
+            }
+            features = tree_leaves(self.backbone.get_image_features(**inputs))
+            total = sum(value.mean() for value in features if isinstance(value, Tensor) and value.is_floating_point())
+            embeddings = embeddings + (0 * total).to(embeddings.dtype)  # type: ignore[attr-defined]
+        return embeddings
+
+
+def keep_in_step(model: Any, processor: Any) -> None:
+    """Hook a vision-language model, with whatever wrappers, for a run with DeepSpeed or FSDP on several processes."""
+    from PIL import Image
+
+    owners = [module for module in model.modules() if hasattr(type(module), "get_image_features")]
+    if not owners or any(
+        isinstance(getattr(hook, "__self__", None), _Lockstep) for hook in owners[-1]._forward_pre_hooks.values()
+    ):
+        return
+    backbone = owners[-1]
+    inputs = processor.image_processor([[Image.new("RGB", (64, 64), "red")]], return_tensors="pt")
+    names = inspect.signature(backbone.get_image_features).parameters
+    lockstep = _Lockstep(backbone, {name: value for name, value in inputs.items() if name in names})
+    backbone.register_forward_pre_hook(lockstep.count, with_kwargs=True)
+    backbone.get_input_embeddings().register_forward_hook(lockstep.catch_up)
