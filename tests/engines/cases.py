@@ -27,7 +27,7 @@ def parity(completion_ids, **kwargs):
     return [float(sum(ids) % 2) for ids in completion_ids]
 
 
-def build(engine_options, task, model, output, has_images=False, qlora=False, **kwargs):
+def build(engine_options, task, model, output, has_images=False, qlora=False, reward_model=None, **kwargs):
     options = {"output_dir": output, "max_steps": 2, "per_device_train_batch_size": 1, "per_device_eval_batch_size": 1}
     options |= {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "save_strategy": "steps", "save_steps": 1}
     options |= {"train_sampling_strategy": "sequential"} | engine_options
@@ -43,7 +43,7 @@ def build(engine_options, task, model, output, has_images=False, qlora=False, **
     if task == "ppo":
         options |= {"response_length": 4, "num_ppo_epochs": 2, "num_sample_generations": 0, "stop_token": "eos"}
         options |= {"gradient_accumulation_steps": 2, "learning_rate": 0.01}
-        rewards = {"reward_funcs": parity, "reward_model": None if has_images else model}
+        rewards = {"reward_funcs": parity, "reward_model": None if has_images else reward_model}
         args = PPOConfig(**arguments(**options | kwargs))
         return PPOTrainer(args, model=model, train_dataset=dataset, eval_dataset=dataset.take(3), **rewards, **more)
     options["check_dataset_labels"] = True

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+from transformers import AutoModelForSequenceClassification
 
 from ..tiny_checkpoints import TRANSFORMERS_4, checkpoint
 from . import cases
@@ -22,6 +23,14 @@ _ROOT = tempfile.TemporaryDirectory(prefix="engines-")
 
 
 @functools.cache
+def reward_model():
+    torch.manual_seed(0)
+    folder = f"{_ROOT.name}/reward"
+    AutoModelForSequenceClassification.from_pretrained(checkpoint(), num_labels=1).save_pretrained(folder)
+    return folder
+
+
+@functools.cache
 def _run(engine, task, has_images, **kwargs):
     return run_anew(engine, task, has_images, **kwargs)
 
@@ -32,6 +41,7 @@ def run(engine, task, has_images=False, **kwargs):
 
 def run_anew(engine, task, has_images=False, model=None, **kwargs):
     output, model = tempfile.mkdtemp(dir=_ROOT.name), model or checkpoint("qwen2_vl" if has_images else "llama")
+    kwargs |= {"reward_model": reward_model()} if task == "ppo" else {}
     result = launch(engine, cases.train, task=task, model=model, output=output, has_images=has_images, **kwargs)
     return result | {"output": output}
 

@@ -28,18 +28,19 @@ class _Lockstep:
         torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
         self.owed = int(most) - own
 
-    def catch_up(self, module: nn.Module, args: Any, embeddings: Tensor) -> Tensor:
-        """Runs right after the token embeddings, as the real images do."""
+    def catch_up(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Runs just before the language model, as the real images do."""
         owed, self.owed = self.owed, 0
         for _ in range(owed):
+            embeddings = kwargs["inputs_embeds"]
             inputs = {
                 name: value.to(embeddings.device, embeddings.dtype if value.is_floating_point() else None)
                 for name, value in self.inputs.items()
             }
             features = tree_leaves(self.backbone.get_image_features(**inputs))
-            total = sum(value.mean() for value in features if isinstance(value, Tensor) and value.is_floating_point())
-            embeddings = embeddings + (0 * total).to(embeddings.dtype)  # type: ignore[attr-defined]
-        return embeddings
+            means = [value.mean() for value in features if isinstance(value, Tensor) and value.is_floating_point()]
+            kwargs = kwargs | {"inputs_embeds": embeddings + 0 * torch.stack(means).sum().to(embeddings.dtype)}
+        return args, kwargs
 
 
 def keep_in_step(model: Any, processor: Any) -> None:
@@ -56,4 +57,4 @@ def keep_in_step(model: Any, processor: Any) -> None:
     names = inspect.signature(backbone.get_image_features).parameters
     lockstep = _Lockstep(backbone, {name: value for name, value in inputs.items() if name in names})
     backbone.register_forward_pre_hook(lockstep.count, with_kwargs=True)
-    backbone.get_input_embeddings().register_forward_hook(lockstep.catch_up)
+    backbone.get_decoder().register_forward_pre_hook(lockstep.catch_up, with_kwargs=True)

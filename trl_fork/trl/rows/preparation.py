@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Any
 
 from datasets import Dataset, IterableDataset
-from transformers import ProcessorMixin
+from transformers import ProcessorMixin, Trainer
 
 from ..media import (
     MEDIA_COLUMNS,
@@ -18,6 +18,7 @@ from ..media import (
     undecoded,
     with_row_index,
 )
+from ..media.lockstep import keep_in_step
 from ..trainer.utils import global_then_local_main_first
 from .collating import PAIR_IDS, PAIR_MASKS, REF_LOGPS, has_prefix_attention
 from .encoding import Encoder
@@ -172,6 +173,14 @@ class Preparer:
             return ["video", "videos", *REF_LOGPS] if self.is_vision else []
         own = (self.reader.text_field,) if self.task == "sft" else (*PAIR_IDS, *PAIR_MASKS, *REF_LOGPS)
         return [*COLUMNS, ROW_INDEX, *own]
+
+    def keep_in_step(self, trainer: Trainer) -> None:
+        """Let the processes of a sharded run have batches with and without media."""
+        is_sharded = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
+        if is_sharded and self.encoder.is_vlm and trainer.accelerator.num_processes > 1:
+            for model in (trainer.model, getattr(trainer, "ref_model", None)):
+                if model is not None:
+                    keep_in_step(model, self.encoder.processing_class)
 
     def reading(self, dataset: Any, name: str) -> Reading:
         if self._first is not None and self._first[0] is dataset:

@@ -2,7 +2,8 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -54,19 +55,47 @@ def stop_token_ids(model: Any, tokenizer: PreTrainedTokenizerBase) -> list[int]:
 
 
 @contextmanager
+def _fsdp2_gathered(root: Any, reshard_after_forward: Any) -> Iterator[None]:
+    """Keep whole weights in every layer, so that the processes need not generate in step."""
+    from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
+
+    # The root sets FSDP up in its first forward pass, which `generate` may not go through
+    if not hasattr(root, "start_fsdp"):
+        root.start_fsdp = MethodType(lambda self: None, root)
+        register_fsdp_forward_method(root, "start_fsdp")
+    root.start_fsdp()
+    layers = [module for module in root.modules() if isinstance(module, FSDPModule)]
+    for layer in layers:
+        layer.set_reshard_after_forward(False, recurse=False)
+        layer.unshard()
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.reshard()
+            layer.set_reshard_after_forward(bool(reshard_after_forward), recurse=False)
+
+
+def _fsdp_gathered(trainer: Trainer) -> AbstractContextManager[Any]:
+    if not trainer.is_fsdp_enabled:
+        return nullcontext()
+    if trainer.accelerator.is_fsdp2:
+        return _fsdp2_gathered(trainer.model_wrapped, trainer.accelerator.state.fsdp_plugin.reshard_after_forward)
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    return FullyShardedDataParallel.summon_full_params(trainer.model_wrapped, recurse=False)
+
+
+@contextmanager
 def _unwrapped(trainer: Trainer, gather_deepspeed3_params: bool) -> Iterator[None]:
     if not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):
         yield
         return
-    from torch.distributed.fsdp import FullyShardedDataParallel
-
     model, failure = trainer.model_wrapped, None
     kwargs = {"gradient_checkpointing_kwargs": trainer.args.gradient_checkpointing_kwargs}
     with (
         unwrap_model_for_generation(model, trainer.accelerator, gather_deepspeed3_params, **kwargs),
-        FullyShardedDataParallel.summon_full_params(model, recurse=False)
-        if trainer.is_fsdp_enabled
-        else nullcontext(),
+        _fsdp_gathered(trainer),
     ):
         # `unwrap_model_for_generation` restores hooks and checkpointing only if its block does not raise
         try:

@@ -12,18 +12,30 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from accelerate.utils import is_peft_model
+from accelerate.utils import gather_object, is_peft_model
 from transformers import PreTrainedModel
 from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from transformers.utils import SAFE_WEIGHTS_NAME
 
+from .engines import gathered_weights
 from .models import Critic
 
 
 CRITIC = "value_model"
+_SETTINGS = "ppo_settings.json"
+_LATEST = "latest_checkpoint.txt"  # beside the checkpoints, since copying them changes their times
+
+
+def _settings(trainer: Any) -> dict[str, Any]:
+    """What decides which prompts, and which random numbers, each later update gets."""
+    names = ("world_size", "per_device_train_batch_size", "gradient_accumulation_steps", "seed", "data_seed")
+    batching = ("num_mini_batches", "num_ppo_epochs", "local_rollout_forward_batch_size")
+    return {name: getattr(trainer.args, name) for name in (*names, *batching)} | {
+        "train_rows": trainer.train_dataset_len
+    }
 
 
 def _frozen_names(model: Any) -> set[str]:
@@ -34,7 +46,7 @@ def _frozen_names(model: Any) -> set[str]:
 
 
 def _save_critic(trainer: Any, folder: Path) -> None:
-    critic, weights = trainer.value_model, trainer.gathered_weights("value_model")
+    critic, weights = trainer.value_model, gathered_weights(trainer, "value_model")
     if not trainer.args.should_save:
         return
     if isinstance(critic, PreTrainedModel) or is_peft_model(critic):
@@ -54,6 +66,7 @@ def _save_state(trainer: Any, folder: Path) -> None:
     ]
     state.stateful_callbacks = type(state)(stateful_callbacks=callbacks).stateful_callbacks
     state.save_to_json(str(folder / TRAINER_STATE_NAME))
+    (folder / _SETTINGS).write_text(json.dumps(_settings(trainer), indent=2) + "\n", encoding="utf-8")
 
 
 def _discard(folder: Path) -> None:
@@ -94,6 +107,7 @@ def save_checkpoint(trainer: Any) -> None:
         if final.exists():
             final.rename(replaced)
         partial.rename(final)
+        (root / _LATEST).write_text(final.name + "\n", encoding="utf-8")
         shutil.rmtree(replaced, ignore_errors=True)
         _rotate(root, args.save_total_limit, {final, Path(state.best_model_checkpoint or final)})
     trainer.accelerator.wait_for_everyone()
@@ -137,19 +151,52 @@ def load_weights(trainer: Any, folder: str | Path) -> None:
             _load_model(trainer.value_model, Path(folder, CRITIC))
 
 
-def resume(trainer: Any, checkpoint: str | Path | bool) -> None:
-    """Put the trainer where it was when it wrote `checkpoint`, or its last checkpoint if that is `True`."""
-    if isinstance(checkpoint, bool):
-        root = trainer.args.output_dir
-        checkpoint = get_last_checkpoint(root)
-        if checkpoint is None:
-            raise ValueError(f"There is no checkpoint in {root} to resume from.")
-    folder = Path(str(checkpoint))
-    if missing := [name for name in (TRAINER_STATE_NAME, CRITIC, "scheduler.pt") if not (folder / name).exists()]:
+def _last_checkpoint(root: Path) -> Path:
+    """The highest checkpoint, unless a lower one was written after it: then they come from two runs."""
+    folders = [path for path in root.glob(f"{PREFIX_CHECKPOINT_DIR}-*") if path.name.rpartition("-")[2].isdigit()]
+    if not folders:
+        raise ValueError(f"There is no checkpoint in {root} to resume from.")
+    highest = max(folders, key=lambda path: int(path.name.rpartition("-")[2]))
+    latest = root / (root / _LATEST).read_text(encoding="utf-8").strip() if (root / _LATEST).exists() else highest
+    if latest != highest and latest in folders:
+        raise ValueError(
+            f"{highest} was left by an earlier run, and the last run wrote {latest.name}. Give the path of the one to "
+            "resume from as `resume_from_checkpoint`."
+        )
+    return highest
+
+
+def _refuse_inexact(trainer: Any, folder: Path) -> None:
+    args = trainer.args
+    rng = "rng_state.pth" if args.world_size == 1 else f"rng_state_{args.process_index}.pth"
+    optimizer = (
+        "global_step*" if trainer.is_deepspeed_enabled else "optimizer*" if trainer.is_fsdp_enabled else "optimizer.pt"
+    )
+    missing = [
+        name for name in (TRAINER_STATE_NAME, CRITIC, "scheduler.pt", optimizer, rng) if not any(folder.glob(name))
+    ]
+    if missing := sorted(set(gather_object(missing))):
         raise ValueError(
             f"Cannot resume from {folder}: it lacks {', '.join(missing)}. Checkpoints from trl 1.12.0 have no critic, "
-            "and those saved with `save_only_model` no optimizer. Load it as the policy of a new run instead."
+            "those saved with `save_only_model` no optimizer, and each process needs its own random state. Resume with "
+            "the same engine and number of processes, or load it as the policy of a new run."
         )
+    now = _settings(trainer) | {"batch_size": args.batch_size}
+    state = json.loads((folder / TRAINER_STATE_NAME).read_text(encoding="utf-8"))
+    then = {"batch_size": state["episode"] // max(state["global_step"], 1)}
+    if (folder / _SETTINGS).exists():  # the first release wrote none
+        then |= json.loads((folder / _SETTINGS).read_text(encoding="utf-8"))
+    if changed := [f"{name} was {value} and is {now[name]}" for name, value in then.items() if now[name] != value]:
+        raise ValueError(
+            f"A run resumed from {folder} would not go on as the first would have: {'; '.join(changed)}. Restore that, "
+            "or load the checkpoint as the policy of a new run."
+        )
+
+
+def resume(trainer: Any, checkpoint: str | Path | bool) -> None:
+    """Put the trainer where it was when it wrote `checkpoint`, or its last checkpoint if that is `True`."""
+    folder = _last_checkpoint(Path(trainer.args.output_dir)) if isinstance(checkpoint, bool) else Path(checkpoint)
+    _refuse_inexact(trainer, folder)
     load_weights(trainer, folder)
     trainer._load_optimizer_and_scheduler(str(folder))
     trainer._load_scaler(str(folder))

@@ -67,9 +67,15 @@ def _step(trainer: Any) -> float:
     # With fp16, overflows are expected: the scaler skips that step
     if not math.isfinite(norm) and not trainer.args.fp16:
         trainer.optimizer.zero_grad()
+        # DeepSpeed steps inside `backward`
+        outcome = (
+            "the weights may be ruined: resume from a checkpoint"
+            if trainer.is_deepspeed_enabled
+            else "no step was taken"
+        )
         raise FloatingPointError(
-            f"The gradient norm is {norm} in update {trainer.state.global_step + 1}, so no step was taken. Lower the "
-            "learning rate or the scale of the rewards."
+            f"The gradient norm is {norm} in update {trainer.state.global_step + 1}, so {outcome}. Lower the learning "
+            "rate or the scale of the rewards."
         )
     trainer.optimizer.step()
     trainer.optimizer.zero_grad()
