@@ -56,6 +56,7 @@ def _status(project: Project) -> None:
 
 
 def _run(project: Project, args: argparse.Namespace) -> None:
+    project.recover()
     match args.verb:
         case "apply":
             vendor.apply(project, args.force)

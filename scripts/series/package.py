@@ -16,6 +16,7 @@ BUILD = Path("trl_fork/build")
 
 def stage(project: Project) -> None:
     """Write the patched package and upstream's metadata to `BUILD`, which also clears setuptools' old output."""
+    project.recover()
     with project.replacing(project.root / BUILD) as folder, history.built(project) as repo:
         shutil.copytree(repo.path / "trl", folder / "src/trl")
         wheel = wheels.fetch(project.pin().release)

@@ -66,13 +66,22 @@ class Project:
     def replacing(self, target: Path) -> Iterator[Path]:
         """Yield an empty folder that takes the place of `target` if the block succeeds."""
         scratch = Path(tempfile.mkdtemp(prefix=".tmp-", dir=self.root / "trl_fork"))
+        old = scratch / f"old-{target.name}"
         try:
             (scratch / "new").mkdir()
             yield scratch / "new"
             if target.exists():
-                target.rename(scratch / "old")
+                target.rename(old)
             (scratch / "new").rename(target)
         finally:
-            if (scratch / "old").exists() and not target.exists():
-                (scratch / "old").rename(target)
+            if old.exists() and not target.exists():
+                old.rename(target)
             shutil.rmtree(scratch)
+
+    def recover(self) -> None:
+        """Put back what a process that was killed between the two renames of `replacing` had moved away."""
+        for target in (self.patch_dir, self.vendor.path):
+            for old in self.root.glob(f"trl_fork/.tmp-*/old-{target.name}"):
+                if not target.exists():
+                    old.rename(target)
+                    shutil.rmtree(old.parent)

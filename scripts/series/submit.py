@@ -1,6 +1,7 @@
 """`submit`: prepare one patch, with its dependencies, as an upstream pull request. Nothing is pushed."""
 
 import importlib.util
+import itertools
 import subprocess
 import sys
 import tempfile
@@ -57,9 +58,27 @@ def _description(patch: Patch, needed: list[Patch]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
+def _for_upstream(repo: Repo, patches: list[Patch]) -> str:
+    """Rewrite the checked-out commits without our trailers, and with trl's licence on new files. Return the last."""
+    first_lines = repo.raw("show", "base:trl/__init__.py").splitlines(keepends=True)
+    licence = b"".join(itertools.takewhile(lambda line: line.startswith(b"#"), first_lines))
+    head = "base"
+    files: dict[str, bytes | None] = {}
+    for patch, commit in zip(patches, repo.commits(), strict=True):
+        for path in patch.message.values("Adds"):
+            if licence and path.endswith(".py"):
+                files[path] = licence + b"\n" + repo.raw("show", f"{commit}:{path}")
+        bookkeeping = {trailer for trailer in patch.message.trailers if trailer[0] != "Bug"}
+        head = repo.recommit(commit, head, files, patch.message.without(bookkeeping))
+    return head
+
+
 def _make_branch(clone: Repo, branch: str, mails: dict[str, bytes], files: list[str]) -> None:
     """Commit in a temporary worktree, so that the user's checkout stays as it is, whatever happens."""
-    if not (clone.path / "trl").is_dir() or clone.attempt("rev-parse", "HEAD").returncode:
+    head = clone.attempt("rev-parse", "HEAD", env={"LC_ALL": "C"})
+    if b"dubious ownership" in head.stderr:
+        raise SeriesError(f"git refuses {clone.path}, which belongs to another user:\n{complaint(head)}")
+    if head.returncode or not (clone.path / "trl").is_dir():
         raise SeriesError(f"{clone.path} is not a git clone of trl.")
     if not clone.attempt("rev-parse", "--verify", f"refs/heads/{branch}").returncode:
         raise SeriesError(f"{clone.path} already has the branch {branch}. Delete or rename it first.")
@@ -91,12 +110,9 @@ def submit(project: Project, name: str, into: Path | None) -> None:
     with history.built(project) as repo:
         history.select(repo, history.by_subject(repo), [*needed, patch])
         files = repo.changed("base", "HEAD")
+        repo.run("reset", "--quiet", "--hard", _for_upstream(repo, [*needed, patch]))
         _lint(repo.path, files)
-        head = "base"
-        for member, commit in zip([*needed, patch], repo.commits(), strict=True):
-            bookkeeping = {trailer for trailer in member.message.trailers if trailer[0] != "Bug"}
-            head = repo.recommit(commit, head, {}, member.message.without(bookkeeping))
-        mails = history.format_patches(repo, "base", head)
+        mails = history.format_patches(repo, "base", "HEAD")
 
     slug = patch.path.stem[5:].lower().strip("-.")
     folder = project.root / "submit" / slug

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -10,6 +11,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from . import SeriesError
+from .project import Project
 
 
 @dataclass(frozen=True)
@@ -25,15 +27,28 @@ def require_pytest() -> None:
         raise SeriesError(f"{sys.executable} has no pytest. Run `make venv`, and use .venv/bin/python.")
 
 
+def _hub_stand_ins(folder: Path) -> list[str]:
+    """Put the plugin that answers for trl's tiny Hub checkpoints in `folder`, and return the options that load it."""
+    tests = Project().root / "tests"
+    if not (tests / "hub_stand_ins.py").exists():
+        return []
+    (folder / "stand_ins").mkdir()
+    for name in ("hub_stand_ins.py", "tiny_checkpoints.py"):
+        shutil.copy(tests / name, folder / "stand_ins")
+    return ["-p", "stand_ins.hub_stand_ins"]
+
+
 def run_tests(tree: Path, tests: list[str], stop_at_first: bool = False) -> Outcome:
     (tree / "tests/__init__.py").touch()
-    environment = os.environ | {"PYTHONPATH": str(tree), "HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
     with tempfile.TemporaryDirectory() as folder:
+        path = os.pathsep.join([str(tree), folder])
+        environment = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
         report = Path(folder) / "report.xml"
         # The fork's own pytest settings and conftest.py may lie above `tree`; an upstream checkout has neither
         options = ["-c", os.devnull, f"--rootdir={tree}", f"--confcutdir={tree}", "-p", "no:cacheprovider"]
         options += ["--quiet", "--tb=short", "--show-capture=no", "--disable-warnings", f"--junitxml={report}"]
         options += ["--exitfirst"] if stop_at_first else []
+        options += _hub_stand_ins(Path(folder))
         # Python takes a cached module for current if size and second match, as they can between two checkouts
         for cached in tree.rglob("*.pyc"):
             cached.unlink()

@@ -29,7 +29,14 @@ def parity(completion_ids, **kwargs):
 
 def build(engine_options, task, model, output, has_images=False, qlora=False, reward_model=None, **kwargs):
     options = {"output_dir": output, "max_steps": 2, "per_device_train_batch_size": 1, "per_device_eval_batch_size": 1}
-    options |= {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "save_strategy": "steps", "save_steps": 1}
+    options |= {
+        "optim": "sgd",
+        "optim_args": "momentum=0.5",
+        "learning_rate": 0.1,
+        "max_grad_norm": 0,
+        "save_strategy": "steps",
+        "save_steps": 1,
+    }
     options |= {"train_sampling_strategy": "sequential"} | engine_options
     dataset, more = Dataset.from_list(rows(has_images)), {}
     if qlora:

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 
-TIMEOUT = 30  # seconds
+TIMEOUT = 120  # seconds
 os.environ |= {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", "lo")}
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.engines.cases", "deepspeed"])

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+import transformers
 from transformers import AutoModelForSequenceClassification
 
 from ..tiny_checkpoints import TRANSFORMERS_4, checkpoint
@@ -47,11 +48,14 @@ def run_anew(engine, task, has_images=False, model=None, **kwargs):
 
 
 def weights(folder):
-    return {
-        key: value
-        for path in Path(folder).glob("*.safetensors")
-        for key, value in safetensors.torch.load_file(path).items()
-    }
+    """As a user would load them."""
+    adapter = Path(folder, "adapter_model.safetensors")
+    if adapter.exists():
+        return safetensors.torch.load_file(adapter)
+    (architecture,) = transformers.AutoConfig.from_pretrained(folder).architectures
+    model, report = getattr(transformers, architecture).from_pretrained(folder, output_loading_info=True)
+    assert not report["missing_keys"]
+    return model.state_dict()
 
 
 def assert_same_weights(result, expected):

@@ -31,7 +31,8 @@ def also_unrelated():
 def clip(x):
     return x
 """
-FIRST = {"trl/__init__.py": "", "trl/core.py": CORE, "trl/old/tool.py": "NAME = 1\n"}
+LICENCE = "# Copyright the authors\n#\n# Some terms\n"
+FIRST = {"trl/__init__.py": LICENCE, "trl/core.py": CORE, "trl/old/tool.py": "NAME = 1\n"}
 DOUBLE, CLIP = "[Core] Fix double", "Clip to the limit, déjà vu"
 
 

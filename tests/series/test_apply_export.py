@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -132,3 +134,23 @@ def test_a_failed_apply_says_why_and_leaves_nothing(fork, cause):
     FAILURES[cause](fork)
     assert cause in fork.series("apply", fails=True)
     assert {path.name for path in (fork.root / "trl_fork").iterdir()} == {"trl", "upstream.toml"}
+
+
+KILLED_EXPORT = """
+import os, pathlib
+from scripts.series import vendor
+from scripts.series.project import Project
+
+rename = pathlib.Path.rename
+pathlib.Path.rename = lambda self, target: os._exit(9) if self.name == "new" else rename(self, target)
+vendor.export(Project())
+"""
+
+
+@pytest.mark.parametrize("verb", ["export", "apply", "check"])
+def test_the_next_command_recovers_from_an_export_killed_between_its_renames(fork, verb):
+    before = fork.tracked()
+    assert subprocess.run([sys.executable, "-c", KILLED_EXPORT], cwd=fork.root, env=fork.env).returncode == 9
+    assert not (fork.root / "patches").exists()
+    fork.series(verb)
+    assert fork.tracked() == before and not list(fork.root.glob("trl_fork/.tmp-*"))

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+from transformers.utils import ModelOutput
 
 
 _PIXELS = ("pixel_values", "pixel_values_videos")
@@ -37,7 +38,10 @@ class _Lockstep:
                 name: value.to(embeddings.device, embeddings.dtype if value.is_floating_point() else None)
                 for name, value in self.inputs.items()
             }
-            features = tree_leaves(self.backbone.get_image_features(**inputs))
+            output = self.backbone.get_image_features(**inputs)
+            if isinstance(output, ModelOutput):  # ZeRO-3 also notices an output that only one process has used
+                output = [output.get("pooler_output"), output.get("deepstack_features")]
+            features = tree_leaves(output)
             means = [value.mean() for value in features if isinstance(value, Tensor) and value.is_floating_point()]
             kwargs = kwargs | {"inputs_embeds": embeddings + 0 * torch.stack(means).sum().to(embeddings.dtype)}
         return args, kwargs
