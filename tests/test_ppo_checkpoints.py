@@ -54,7 +54,7 @@ def assert_resumes(folder, kind):
     resumed.train(resume_from_checkpoint=str(folder / "a/checkpoint-2"))
     torch.testing.assert_close(weights(resumed), weights(unbroken), atol=1e-5 * torch.cuda.is_available(), rtol=0)
     assert logged(resumed, "objective/scores") == pytest.approx(logged(unbroken, "objective/scores"), abs=1e-4)
-    assert sorted(path.name for path in (folder / "b").glob("*checkpoint*")) == ["checkpoint-3", "checkpoint-4"]
+    assert sorted(path.name for path in (folder / "b").glob("*checkpoint-*")) == ["checkpoint-3", "checkpoint-4"]
     return resumed
 
 
@@ -79,7 +79,7 @@ def test_a_save_that_dies_leaves_the_last_checkpoint(tmp_path, monkeypatch):
     resumed.train(resume_from_checkpoint=True)
     unbroken.train()
     torch.testing.assert_close(weights(resumed), weights(unbroken))
-    assert [path.name for path in (tmp_path / "a").glob("*checkpoint*")] == ["checkpoint-4"]
+    assert [path.name for path in (tmp_path / "a").glob("*checkpoint-*")] == ["checkpoint-4"]
 
 
 def test_the_best_model_is_loaded_at_the_end(tmp_path):
@@ -88,6 +88,46 @@ def test_the_best_model_is_loaded_at_the_end(tmp_path):
     trainer.train()
     *earlier, last = logged(trainer, "eval_objective/kl")
     assert min(earlier) < last and trainer.evaluate()["eval_objective/kl"] == pytest.approx(min(earlier))
+
+
+@pytest.fixture(scope="module")
+def first_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("first")
+    trainer = trainer_for(folder)
+    trainer.train()
+    return folder, weights(trainer)
+
+
+@pytest.mark.parametrize("name", ["optimizer.pt", "scheduler.pt", "rng_state.pth"])
+def test_a_missing_state_is_refused(first_run, tmp_path, name):
+    folder = shutil.copytree(first_run[0] / "checkpoint-2", tmp_path / "copy")
+    (folder / name).unlink()
+    with pytest.raises(ValueError, match=f"it lacks {name}"):
+        trainer_for(tmp_path).train(resume_from_checkpoint=str(folder))
+
+
+@pytest.mark.parametrize("change", [{"per_device_train_batch_size": 4}, {"num_mini_batches": 1}, {"seed": 1}])
+def test_other_batches_are_refused(first_run, tmp_path, change):
+    ((name, value),) = change.items()
+    with pytest.raises(ValueError, match=rf"{name} was \d+ and is {value}"):
+        trainer_for(tmp_path, **change).train(resume_from_checkpoint=str(first_run[0] / "checkpoint-2"))
+
+
+def test_a_later_checkpoint_of_an_earlier_run_is_refused(first_run, tmp_path):
+    folder = shutil.copytree(first_run[0], tmp_path / "copy")
+    trainer_for(folder, max_steps=2).train()
+    with pytest.raises(ValueError, match="checkpoint-4 was left by an earlier run"):
+        trainer_for(folder).train(resume_from_checkpoint=True)
+
+
+def test_a_checkpoint_of_the_first_release_resumes(first_run, tmp_path):
+    later = shutil.ignore_patterns("ppo_settings.json", "latest_checkpoint.txt", "checkpoint-[34]")
+    folder = shutil.copytree(first_run[0], tmp_path / "copy", ignore=later)
+    with pytest.raises(ValueError, match="batch_size was 4 and is 8"):
+        trainer_for(folder, per_device_train_batch_size=4).train(resume_from_checkpoint=True)
+    trainer = trainer_for(folder)
+    trainer.train(resume_from_checkpoint=True)
+    torch.testing.assert_close(weights(trainer), first_run[1], atol=1e-5 * torch.cuda.is_available(), rtol=0)
 
 
 def test_what_cannot_be_resumed_says_why(tmp_path):

@@ -1,23 +1,29 @@
-"""How the passes over a whole dataset grow with its size: the label check, the image check and the file loader."""
+"""How the passes over a whole dataset grow with its size: reading rows, the two checks and the file loader."""
 
 import argparse
+import copy
 import csv
 import json
 import random
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import datasets
-from transformers import AutoTokenizer
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
 from tests.tiny_checkpoints import assistant, checkpoint, image, user
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from trl.data_files import load_data_file
+from trl.rows import read
 
 from .harness import SMOLLM, arguments, print_row, sampled_memory, timed
+
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def _rows(count: int) -> Iterator[dict[str, str]]:
@@ -30,37 +36,62 @@ def _chats(count: int) -> Iterator[dict[str, Any]]:
     return ({"prompt": user(row["prompt"]), "completion": assistant(row["completion"])} for row in _rows(count))
 
 
+def _alpaca(count: int) -> Iterator[dict[str, str]]:
+    return ({"instruction": row["prompt"], "input": "", "output": row["completion"]} for row in _rows(count))
+
+
+def _measured(step: Callable[[], Any]) -> tuple[float, float, Any]:
+    """The seconds, the MiB and the result of one run."""
+    runs = []
+    memory = sampled_memory(lambda: runs.append(timed(step)))
+    seconds, result = runs[0]
+    return seconds, memory, result
+
+
 def labels(folder: Path) -> None:
-    print_row("rows", "preparation s", "check s", "check / preparation", "check MiB")
+    print_row(
+        "rows", "preparation s", "reading s", "Alpaca s", "Alpaca MiB", "default check s", "check s", "check MiB"
+    )
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
     model = checkpoint(vocab_size=len(tokenizer))
     for count in (10_000, 100_000):
         dataset = datasets.Dataset.from_generator(_chats, gen_kwargs={"count": count})
-        preparing, trainer = timed(
-            partial(SFTTrainer, model, SFTConfig(**arguments()), None, dataset, None, tokenizer)
-        )
-        checking, report = timed(trainer.check_labels)
+        reading, _ = timed(partial(read, dataset, "sft"))
+        alpaca = datasets.Dataset.from_generator(_alpaca, gen_kwargs={"count": count})
+        converting, converting_memory, _ = _measured(partial(read, alpaca, "sft"))
+        args = SFTConfig(**arguments())
+        preparing, trainer = timed(partial(SFTTrainer, model, args, None, dataset, None, tokenizer))
+        sampling, _ = timed(trainer._watch_labels)
+        checking, checking_memory, report = _measured(trainer.check_labels)
         if report.findings or report.rows != count:
             raise SystemExit(str(report))
-        print_row(count, preparing, checking, checking / preparing, sampled_memory(trainer.check_labels))
+        print_row(count, preparing, reading, converting, converting_memory, sampling, checking, checking_memory)
 
 
 def images(folder: Path) -> None:
-    print_row("rows", "check s", "ms a row", "ms to decode and preprocess an image")
+    print_row("processor", "rows", "largest image", "ms a row", "MiB", "ms to decode and preprocess an image")
     rng, paths = random.Random(0), [str(folder / f"{number}.jpg") for number in range(500)]
     for path in paths:
         image(rng.randint(300, 800), rng.randint(300, 800)).save(path)
+    photo = str(folder / "photo.jpg")
+    Image.new("RGB", (8000, 6000)).save(photo)
     row = {"prompt": user("What is this?"), "chosen": assistant("A cat."), "rejected": assistant("A dog.")}
-    model = checkpoint("qwen2_vl")
-    for count in (1_000, 10_000):
-        dataset = datasets.Dataset.from_list([row | {"image": paths[number % len(paths)]} for number in range(count)])
-        seconds, trainer = timed(partial(DPOTrainer, model, None, DPOConfig(**arguments()), None, dataset))
-        collating, _ = timed(partial(trainer.data_collator, list(dataset.select(range(20)))))
-        print_row(count, seconds, 1000 * seconds / count, 1000 * collating / 20)
+    for name, model in {"Qwen2-VL": checkpoint("qwen2_vl"), "SmolVLM": SMOLVLM}.items():
+        processor, policy = AutoProcessor.from_pretrained(model), AutoModelForImageTextToText.from_pretrained(model)
+        reference = copy.deepcopy(policy)
+        for count, has_photo in ((1_000, False), (10_000, False), (1_000, True)):
+            files = [photo if has_photo and number == 500 else paths[number % len(paths)] for number in range(count)]
+            dataset = datasets.Dataset.from_list([row | {"image": file} for file in files])
+            args = DPOConfig(**arguments(max_length=32_768))
+            build = partial(DPOTrainer, policy, reference, args, train_dataset=dataset, processing_class=processor)
+            seconds, memory, trainer = _measured(build)
+            collating, _ = timed(partial(trainer.data_collator, list(dataset.select(range(5)))))
+            largest = "48 MP" if has_photo else "0.6 MP"
+            print_row(name, count, largest, 1000 * seconds / count, memory, 1000 * collating / 5)
 
 
 def files(folder: Path) -> None:
-    print_row("format", "rows", "seconds", "µs a row", "MiB")
+    print_row("format", "rows", "seconds", "against datasets", "MiB")
     for suffix in ("csv", "jsonl"):
         for count in (100_000, 1_000_000):
             path = folder / f"{count}.{suffix}"
@@ -70,13 +101,9 @@ def files(folder: Path) -> None:
                     csv.writer(file).writerows(row.values() for row in _rows(count))
                 else:
                     file.writelines(json.dumps(row) + "\n" for row in _rows(count))
-            times: list[float] = []
-
-            def load(path: Path = path, times: list[float] = times) -> None:
-                times.append(timed(partial(load_data_file, path))[0])
-
-            memory = sampled_memory(load)
-            print_row(suffix, count, times[0], 1e6 * times[0] / count, memory)
+            seconds, memory, _ = _measured(partial(load_data_file, path))
+            plain, _ = timed(partial(datasets.load_dataset, suffix.removesuffix("l"), data_files=str(path)))
+            print_row(suffix, count, seconds, seconds / plain, memory)
 
 
 def main() -> None:

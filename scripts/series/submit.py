@@ -60,8 +60,9 @@ def _description(patch: Patch, needed: list[Patch]) -> str:
 
 def _for_upstream(repo: Repo, patches: list[Patch]) -> str:
     """Rewrite the checked-out commits without our trailers, and with trl's licence on new files. Return the last."""
-    first_lines = repo.raw("show", "base:trl/__init__.py").splitlines(keepends=True)
-    licence = b"".join(itertools.takewhile(lambda line: line.startswith(b"#"), first_lines))
+    lines = repo.lines("show", "base:trl/__init__.py")
+    comments = itertools.takewhile(lambda line: line.startswith("#"), lines)
+    licence = "".join(f"{line}\n" for line in comments).encode()
     head = "base"
     files: dict[str, bytes | None] = {}
     for patch, commit in zip(patches, repo.commits(), strict=True):

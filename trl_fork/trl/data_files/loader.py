@@ -49,7 +49,8 @@ def has_layout(name: str, task: str, encoding: str | None) -> bool:
 
 def _stored(batch: dict[str, list[Any]], shapes: dict[str, Shape]) -> dict[str, list[Any]]:
     count = len(next(iter(batch.values())))
-    blanks = {name: [{} if name == "chat_template_kwargs" else None] * count for name in shapes.keys() - batch.keys()}
+    absent = shapes.keys() - batch.keys()
+    blanks: dict[str, Any] = {name: [{} if name == "chat_template_kwargs" else None] * count for name in absent}
     return {name: stored(shape, batch.get(name) or blanks[name]) for name, shape in shapes.items()}
 
 
@@ -83,7 +84,7 @@ def _cached(sources: list[Source], columns: Columns) -> Dataset:
     digests = []
     for source in sources:
         with open(source.path, "rb") as file:
-            digests.append(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())  # type: ignore[arg-type]
+            digests.append(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())
     key = Hasher.hash(
         (digests, [(item.path.absolute(), item.encoding) for item in sources], columns.reader, __version__)
     )

@@ -15,7 +15,7 @@ from ..rows import Reader
 def _prompt_of(row: Mapping[str, Any], text_field: str) -> Any:
     prompt = next((row[name] for name in ("prompt", "messages", "prompt_ids") if name in row), None)
     if prompt is None and "chosen" in row:
-        prompt = extract_prompt(row)["prompt"]
+        prompt = extract_prompt(dict(row))["prompt"]
     if "prompt" not in row and "messages" in row:
         prompt = list(takewhile(lambda turn: turn["role"] != "assistant", row["messages"]))
     text = prompt or row.get("input_ids") or row.get(text_field) or list(row.values())

@@ -29,7 +29,8 @@ def _records(source: Source, **dialect: Any) -> Iterator[Cells]:
             yield text
 
     csv.field_size_limit(2**31 - 1)
-    reader = csv.reader(lines(), **{"strict": True} | dialect)
+    dialect.setdefault("strict", True)
+    reader = csv.reader(lines(), **dialect)
     try:
         for cells in reader:
             if any(cell.strip(" \t\r\n\xa0\x1a") for cell in cells[:1]) or "".join(cells).strip(" \t\r\n\xa0\x1a"):
@@ -58,7 +59,7 @@ def find_header(records: list[Cells], columns: Columns) -> Cells | None:
 
 
 def _separator_and_header(source: Source, columns: Columns) -> tuple[str, Cells]:
-    samples = {}
+    samples: dict[str, list[Any]] = {}
     for separator in "\t" + _SEPARATORS if format_of(source.path) == "tsv" else _SEPARATORS:
         sample = samples[separator] = []
         with suppress(DataFileError):  # it is raised again if this turns out to be the separator

@@ -98,8 +98,9 @@ class LabelReport:
     def to_dict(self) -> dict[str, Any]:
         findings = [{"count": finding.count, **vars(finding)} for finding in self.findings]
         result = vars(self) | {"findings": findings, "sample": self.sample and asdict(self.sample)}
-        if rejected := result.pop("rejected_sample"):
-            result["rejected_sample"] = asdict(rejected)
+        del result["rejected_sample"]
+        if self.rejected_sample is not None:
+            result["rejected_sample"] = asdict(self.rejected_sample)
         return result
 
     def render(self, color: bool = False) -> str:

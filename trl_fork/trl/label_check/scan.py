@@ -105,7 +105,7 @@ class Scan:
         """The tokens of each sequence as they were before truncation."""
         given, collated = whole_ids(row.whole, self.subject.task), [sequence.ids for sequence in sequences]
         if given is not None:
-            return [max(pair, key=len) for pair in zip(collated, given, strict=True)]
+            return [whole if len(whole) > len(cut) else cut for cut, whole in zip(collated, given, strict=True)]
         if self.subject.is_builtin and self.args.max_length in map(len, collated):
             uncut = copy.copy(self.subject.collator)
             uncut.max_length = None

@@ -135,7 +135,8 @@ class Batcher:
             if row.example.media:
                 with naming_row(index):
                     decoded[position] = row.example.media.decode(self.encoder.processing_class)
-        sequences, shared = [_plain(row) for row in rows], {}
+        sequences = [_plain(row) for row in rows]
+        shared: dict[str, Any] = {}
         if decoded:
             inputs, shared = process(self.encoder, [rows[position] for position in decoded], list(decoded.values()))
             for position, own in zip(decoded, inputs, strict=True):

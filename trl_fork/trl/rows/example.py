@@ -103,17 +103,18 @@ def _pair(row: Mapping[str, Any], task: str) -> tuple[Content, list[Content]]:
     if prompt is not None and not (isinstance(prompt, str) and all(map(starts_conversation, answers))):
         return prompt, answers
     if isinstance(answers[0], str):
-        split = extract_prompt(row)
+        split: dict[str, Any] = extract_prompt(dict(row))
         return split["prompt"], [split["chosen"], split["rejected"]]
     if task == "reward" and (answers[0][0] != answers[1][0] or min(map(len, answers)) < 2):
         return [], answers
-    return split_pair(*answers)
+    shared, rests = split_pair(*answers)
+    return shared, [*rests]
 
 
 def _single(row: Mapping[str, Any], task: str, text_field: str) -> tuple[Content, list[Content]]:
     prompt, completion = row.get("prompt"), row.get("completion")
     if prompt is not None and (completion is not None or task == "ppo"):
-        return prompt, [] if task == "ppo" else [completion]
+        return prompt, [] if task == "ppo" else [row["completion"]]
     for name in ("messages", "conversations", text_field):
         if row.get(name) is not None:
             return "", [row[name]]

@@ -264,7 +264,7 @@ class Reader:
         if _is_unchanged(text, converter):
             return dataset
         features = converter.features_of(example)
-        options = {"batched": True, "batch_size": 256, "with_indices": True, "num_proc": self.num_proc}
+        options: dict[str, Any] = {"batched": True, "batch_size": 256, "with_indices": True, "num_proc": self.num_proc}
         options |= {"features": features, "fn_kwargs": {"features": features}, "remove_columns": read}
         converted = map_rows(text, converter.store, desc=f"Reading {converter.name} dataset", **options)
         others = [name for name in dataset.column_names if name not in (*consumed, *example)]

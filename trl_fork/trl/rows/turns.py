@@ -87,7 +87,7 @@ def _turn(original: Any, joins_text: bool) -> Message:
     if not isinstance(original, dict) or not isinstance(original.get("role") or original.get("from"), str):
         raise ValueError(f'a turn must look like {{"role": "user", "content": "..."}}, not {str(original)[:60]!r}.')
     names = {"from": "role", "value": "content"}
-    message = {names.get(key, key): value for key, value in original.items() if value is not None}
+    message: dict[Any, Any] = {names.get(key, key): value for key, value in original.items() if value is not None}
     if "content" in original or "value" in original:
         message.setdefault("content", None)
     message["role"] = ROLES.get(message["role"].strip().lower(), message["role"])

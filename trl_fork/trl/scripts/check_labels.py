@@ -80,7 +80,7 @@ def _parse(argv: list[str], task: str) -> Any:
 
 def _holds_pairs(script_args: _CheckArguments, args: SFTConfig, mixture: DatasetMixtureConfig) -> bool:
     name = script_args.dataset_name or ""
-    if set(args.dataset_columns or ()) & {"chosen", "rejected"}:  # type: ignore[arg-type]
+    if set(args.dataset_columns or ()) & {"chosen", "rejected"}:
         return True
     if mixture.datasets or not is_data_file(name):
         names = set(next(iter(load_splits(script_args, args, mixture, "sft")[0])))
@@ -91,7 +91,7 @@ def _holds_pairs(script_args: _CheckArguments, args: SFTConfig, mixture: Dataset
 def _weightless_model(model_args: ModelConfig, args: Any, task: str) -> tuple[Any, Any]:
     folder, init_kwargs = model_args.model_name_or_path, args.model_init_kwargs or {}
     name = folder
-    if is_adapter_folder(folder):  # the model is its base, and the tokenizer its own
+    if folder is not None and is_adapter_folder(folder):  # the model is its base, and the tokenizer its own
         name = json.loads(Path(cached_file(folder, "adapter_config.json")).read_bytes())["base_model_name_or_path"]
     revision, args.model_init_kwargs = init_kwargs.get("revision", model_args.model_revision), None
     kwargs = {"revision": revision, "trust_remote_code": args.trust_remote_code}

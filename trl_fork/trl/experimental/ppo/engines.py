@@ -36,7 +36,7 @@ def prepare_training(trainer: Trainer, steps: int) -> None:
     trainer.model_wrapped, trainer.optimizer = trainer.accelerator.prepare(trainer.model, trainer.optimizer)
 
 
-def prepare_fixed(trainer: Trainer, model: nn.Module | None, is_reference: bool = False) -> nn.Module | None:
+def prepare_fixed(trainer: Trainer, model: nn.Module | None, is_reference: bool = False) -> Any:
     """Place a model that is not trained. The reference must compute in the policy's precision."""
     if model is None:
         return None

@@ -69,7 +69,9 @@ def _lora_like(policy: Any) -> Any:
     from peft import LoraConfig
 
     config = policy.active_peft_config
-    options = {"r": config.r, "lora_alpha": config.lora_alpha} if isinstance(config, LoraConfig) else {}
+    options: dict[str, Any] = (
+        {"r": config.r, "lora_alpha": config.lora_alpha} if isinstance(config, LoraConfig) else {}
+    )
     return LoraConfig(task_type="SEQ_CLS", target_modules="all-linear", **options)
 
 
