@@ -1,5 +1,7 @@
 """Put PPO's models under DDP, DeepSpeed or FSDP2, and get whole weights back."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from transformers import Trainer
