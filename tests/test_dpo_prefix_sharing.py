@@ -2,10 +2,12 @@ import random
 
 import pytest
 import torch
+import transformers
 from datasets import Dataset
 from transformers import AutoConfig
 
 from trl import DPOConfig, DPOTrainer
+from trl.prefix_sharing import enable_prefix_sharing, share_within_pairs
 
 from .tiny_checkpoints import (
     EOS,
@@ -24,6 +26,7 @@ from .tiny_checkpoints import (
     token_logps,
     user,
 )
+from .tiny_families import family_checkpoint
 
 
 SKIP = {"dataset_kwargs": {"skip_prepare_dataset": True}}
@@ -154,6 +157,51 @@ def test_options(options):
     assert assert_same_training(**options) == {1}
 
 
+@pytest.mark.parametrize("model_type", ["mixtral", "gpt_oss"])
+def test_a_routers_loss_and_attention_sinks(model_type):
+    path = checkpoint(model_type, num_local_experts=4, num_experts_per_tok=2, head_dim=8, sliding_window=5)
+    options = {"trainer_kwargs": {"processing_class": load()[1]}, "router_aux_loss_coef": 0.5}
+    assert assert_same_training(model=path, **options) == {1}
+
+
+@pytest.mark.skipif(TRANSFORMERS_4, reason="The checkpoints are built with the classes of transformers 5")
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "smolvlm"])
+def test_images_in_other_families(family):
+    media = [[image(96, 64), image(64, 64, 1)], [], [image(64, 64, 2)], [image(64, 64, 2)]]
+    answers = {"chosen": assistant("A cat."), "rejected": assistant("It is a dog.")}
+    rows = [{"prompt": user("What" + "?" * index), "images": item} | answers for index, item in enumerate(media)]
+    assert assert_same_training(rows, family_checkpoint(family), per_device_train_batch_size=4) == {1}
+
+
+def test_the_trial_leaves_quantized_layers_in_training_mode():
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    quantization = transformers.BitsAndBytesConfig(load_in_4bit=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint(), quantization_config=quantization)
+    layer, modes = model.model.layers[0].mlp.up_proj, []
+    layer.register_forward_pre_hook(lambda module, args: modes.append(module.training))
+    peft_config = pytest.importorskip("peft").LoraConfig(target_modules=["q_proj"])
+    trainer_for(model=model, trainer_kwargs={"peft_config": peft_config})
+    assert isinstance(layer, bitsandbytes.nn.Linear4bit) and set(modes) == {True}
+
+
+def test_a_later_trainer_without_the_option_does_not_share():
+    model, heights = trainer_for().model, []
+    model.get_input_embeddings().register_forward_pre_hook(lambda module, args: heights.append(len(args[0])))
+    trainer_for(model=model, prefix_sharing=False).evaluate()
+    assert set(heights) == {8}
+
+
+def test_a_planner_of_ones_own():
+    trainer, rows = trainer_for(ROWS[:1] * 2, prefix_sharing=False), []
+    sharing = enable_prefix_sharing(trainer, share_within_pairs)
+    trainer.model.get_input_embeddings().register_forward_pre_hook(lambda module, args: rows.append(args[0].shape))
+    batch = first_batch(trainer)
+    labels = batch["input_ids"].masked_fill(batch.pop("completion_mask") == 0, -100)
+    actual = sharing.pack(batch, labels)(trainer.model).log_probs[0].sum()
+    expected = token_logps(load()[0], {"input_ids": [ROWS[0]["prompt_ids"] + ROWS[0]["chosen_ids"]]}, 3).sum()
+    assert actual.item() == pytest.approx(expected.item(), abs=1e-3) and rows == [(1, 2 * (12 + 3 + 7))]
+
+
 def test_lora():
     peft_config = pytest.importorskip("peft").LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")
     assert assert_same_training(trainer_kwargs={"peft_config": peft_config}) == {1}
@@ -181,7 +229,7 @@ def test_a_prompt_is_run_once_without_padding():
     for model in (trainer.model, trainer.ref_model):
         model.model.layers[0].register_forward_pre_hook(lambda module, args: shapes.append(args[0].shape[:2]))
     trainer.evaluate()
-    assert shapes == [(1, 11 + 3 + 7)] * 2
+    assert shapes == [(1, 12 + 3 + 7)] * 2
 
 
 @pytest.mark.parametrize("model_type", VISION_MODELS)
@@ -233,9 +281,8 @@ def test_generation_and_saving_are_unaffected(tmp_path):
     "model_type, config, options, message",
     [
         ("lfm2", {"layer_types": ("conv", "full_attention")}, {}, "conv"),
-        ("mixtral", {"num_local_experts": 2}, {}, "router"),
+        ("olmoe", {"num_experts": 2, "num_experts_per_tok": 1, "sliding_window": 64}, {}, "trial pair"),
         ("bloom", {}, {}, "attention"),
-        ("gpt_oss", {"num_local_experts": 4, "head_dim": 8}, {"router_aux_loss_coef": 0.0}, "sinks"),
         ("llama", {}, {"neftune_noise_alpha": 5.0}, "NEFTune"),
     ],
 )

@@ -48,7 +48,7 @@ def test_each_prefix_in_the_batch_is_run_once(seed):
     assert actual == pytest.approx(
         [token_logps(model, {"input_ids": [ids]}, count).sum().item() for ids, count in parts], abs=1e-3
     )
-    assert tokens.numel() == len({tuple(ids[:end]) for ids, _ in parts for end in range(2, len(ids) + 1)})
+    assert tokens.numel() == len({tuple(ids[:end]) for ids, _ in parts for end in range(1, len(ids) + 1)})
 
 
 def test_pairs_on_one_image_share_it_and_no_other():

@@ -37,7 +37,7 @@ def build(engine_options, task, model, output, has_images=False, qlora=False, re
         "save_strategy": "steps",
         "save_steps": 1,
     }
-    options |= {"train_sampling_strategy": "sequential"} | engine_options
+    options |= {"train_sampling_strategy": "sequential", "prefix_sharing": True} | engine_options
     dataset, more = Dataset.from_list(rows(has_images)), {}
     if qlora:
         import bitsandbytes
@@ -58,7 +58,6 @@ def build(engine_options, task, model, output, has_images=False, qlora=False, re
         options |= {"predict_with_generate": True, "generation_kwargs": {"max_new_tokens": 3}}
     if task == "sft":
         dataset = dataset.rename_column("chosen", "completion").remove_columns("rejected")
-    options |= {"prefix_sharing": True} if task == "dpo" else {}
     config, trainer = {
         "sft": (SFTConfig, SFTTrainer),
         "dpo": (DPOConfig, DPOTrainer),

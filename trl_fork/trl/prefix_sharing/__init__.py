@@ -2,7 +2,7 @@
 
 from .layout import share_within_pairs
 from .packing import PrefixSharing
-from .support import enable_prefix_sharing
+from .support import enable_prefix_sharing, set_prefix_sharing
 
 
-__all__ = ["PrefixSharing", "enable_prefix_sharing", "share_within_pairs"]
+__all__ = ["PrefixSharing", "enable_prefix_sharing", "set_prefix_sharing", "share_within_pairs"]

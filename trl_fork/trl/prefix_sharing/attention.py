@@ -24,10 +24,30 @@ class UnsupportedAttention(Exception):
     """The model asks for something that attention over a packed row does not do."""
 
 
-class Chains:
-    """A layout as the attention kernels want it. All lengths are Python numbers, so no layer waits for the device."""
+def _blocks(is_two_way: np.ndarray, device: torch.device) -> Tensor | None:
+    """A number for each token of a path, which the tokens of one image have in common."""
+    if not is_two_way.any():
+        return None
+    goes_on = is_two_way & np.concatenate([[False], is_two_way[:-1]])
+    return torch.from_numpy((~goes_on).cumsum()).to(device)
 
-    def __init__(self, layout: Layout) -> None:
+
+class Chains:
+    """
+    A layout as the attention kernels want it. All lengths are Python numbers, so no layer waits for the device.
+
+    Args:
+        places (`Tensor` of shape `(batch, length)`):
+            The place in the packed row of each token of the padded batch, and -1 for padding.
+        is_two_way (`np.ndarray`, *optional*):
+            For each token of the packed row, whether it is of an image whose tokens all see each other.
+    """
+
+    def __init__(self, layout: Layout, places: Tensor, is_two_way: np.ndarray | None = None) -> None:
+        self.places = places
+        self.blocks: list[Tensor | None] = [None] * len(layout.order)
+        if is_two_way is not None:
+            self.blocks = [_blocks(is_two_way[layout.paths[row]], places.device) for row in layout.order]
         self.key_lengths = [len(layout.paths[row]) for row in layout.order]
         self.query_lengths = [len(layout.paths[row]) - layout.shared[row] for row in layout.order]
         self._key_index = np.concatenate([layout.paths[row] for row in layout.order])
@@ -41,12 +61,14 @@ class Chains:
             self._cache[device] = torch.from_numpy(self._key_index).to(device), offsets[0], offsets[1]
         return self._cache[device]
 
-    def bias(self, query: Tensor, keys: int, window: int | None) -> Tensor:
+    def bias(self, query: Tensor, keys: int, window: int | None, blocks: Tensor | None) -> Tensor:
         """The additive mask of one chain against its path. All layers share it."""
         queries = query.size(2)
-        name = (queries, keys, window, query.device, query.dtype)
+        name = (queries, keys, window, id(blocks), query.device, query.dtype)
         if name not in self._cache:
             visible = query.new_ones((queries, keys), dtype=torch.bool).tril(keys - queries)
+            if blocks is not None:
+                visible |= (blocks[keys - queries :, None] == blocks).to(query.device)
             visible = visible.triu(keys - queries - window + 1) if window else visible
             self._cache[name] = query.new_zeros((queries, keys)).masked_fill(~visible, -torch.inf)
         return self._cache[name]
@@ -67,24 +89,37 @@ def _attend_to_path(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    blocks: Tensor | None,
     window: int | None,
     softcap: float | None,
+    sinks: Tensor | None,
     **options: Any,
 ) -> Tensor:
     """One chain, of shape `(1, heads, queries, size)`, against its path, of which it is the end."""
     queries, keys = query.size(2), key.size(2)
     window = window if window and window < keys else None
-    if softcap or query.device.type != "cpu":
+    is_manual = bool(softcap) or sinks is not None  # no SDPA kernel caps scores, or has sinks
+    if is_manual or query.device.type != "cpu":
         key, value = (item.repeat_interleave(query.size(1) // key.size(1), dim=1) for item in (key, value))
-    if softcap:  # no SDPA kernel caps scores
-        scores = softcap * torch.tanh(query @ key.mT * options["scale"] / softcap) + chains.bias(query, keys, window)
-        return F.dropout(scores.softmax(-1, dtype=torch.float32).to(value.dtype), options["dropout_p"]) @ value
+    if is_manual:
+        scores = query @ key.mT * options["scale"]
+        if softcap:
+            scores = softcap * torch.tanh(scores / softcap)
+        scores = scores + chains.bias(query, keys, window, blocks)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.view(1, -1, 1, 1).expand(1, -1, queries, 1)], dim=-1)
+        weights = scores.softmax(-1, dtype=torch.float32)[..., :keys].to(value.dtype)
+        return F.dropout(weights, options["dropout_p"]) @ value
     options["enable_gqa"] = key.size(1) != query.size(1)
-    if window is None and 2 * queries > keys:
+    is_causal = window is None and blocks is None
+    if is_causal and 2 * queries > keys:
         # The causal kernel skips half of its square, so it is worth filling the square up
         query = F.pad(query, (0, 0, keys - queries, 0)) if keys > queries else query
         return F.scaled_dot_product_attention(query, key, value, is_causal=True, **options)[:, :, keys - queries :]
-    mask = causal_lower_right(queries, keys) if query.is_cuda and window is None else chains.bias(query, keys, window)
+    if query.is_cuda and is_causal:
+        mask: Tensor = causal_lower_right(queries, keys)
+    else:
+        mask = chains.bias(query, keys, window, blocks)
     return F.scaled_dot_product_attention(query, key, value, attn_mask=mask, **options)
 
 
@@ -98,13 +133,14 @@ def _attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     chains = kwargs.get(ARGUMENT)
     if chains is None or (attention_mask is not None and attention_mask.numel() != 1):
         raise UnsupportedAttention("its attention layers drop their arguments or build their own masks")
-    if extra := [name for name in ("s_aux", "position_bias", "indices", "alibi") if kwargs.get(name) is not None]:
-        raise UnsupportedAttention(f"its attention uses sinks, a position bias or selected keys (`{extra[0]}`)")
+    if extra := [name for name in ("position_bias", "indices", "alibi") if kwargs.get(name) is not None]:
+        raise UnsupportedAttention(f"its attention uses a position bias or selected keys (`{extra[0]}`)")
     if not getattr(module, "is_causal", True):
         raise UnsupportedAttention("its attention is not causal")
     chains.windows[module] = sliding_window
@@ -118,7 +154,8 @@ def _attention(
     index, query_offsets, key_offsets = chains.indices(query.device)
     query, key, value = (item.squeeze(0).transpose(0, 1) for item in (query, key, value))
     key, value = key.index_select(0, index), value.index_select(0, index)
-    if not softcap and _has_varlen_kernel(query, value):
+    is_plain = not softcap and s_aux is None and all(blocks is None for blocks in chains.blocks)
+    if is_plain and _has_varlen_kernel(query, value):
         # FlashAttention aligns a causal mask with the last key, which is just what a chain needs
         lengths = query_offsets, key_offsets, max(chains.query_lengths), max(chains.key_lengths)
         window = {"window_size_left": sliding_window - 1, "window_size_right": 0} if sliding_window else {}
@@ -128,9 +165,11 @@ def _attention(
     outputs = []
     splits = query.split(chains.query_lengths), key.split(chains.key_lengths), value.split(chains.key_lengths)
     with sdpa_kernel(_BACKENDS):
-        for parts in zip(*splits, strict=True):
+        for blocks, parts in zip(chains.blocks, zip(*splits, strict=True), strict=True):
             q, k, v = (part[None].transpose(1, 2) for part in parts)
-            output = _attend_to_path(chains, q, k, v, sliding_window, softcap, scale=scale, dropout_p=dropout)
+            output = _attend_to_path(
+                chains, q, k, v, blocks, sliding_window, softcap, s_aux, scale=scale, dropout_p=dropout
+            )
             outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, dim=1), None
 

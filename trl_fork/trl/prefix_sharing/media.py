@@ -8,8 +8,8 @@ import torch
 from ..media.ownership import Item
 
 
-GRID_MODELS = ("qwen2_vl", "qwen2_5_vl")
-ROW_MODELS = ("idefics3", "smolvlm")
+MEDIA_MODELS = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "gemma3", "idefics3", "smolvlm")
+TWO_WAY_MODELS = ("gemma3",)  # the tokens of an image see each other
 
 
 class CannotPack(Exception):

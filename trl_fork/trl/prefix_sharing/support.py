@@ -2,21 +2,36 @@
 
 import inspect
 import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from accelerate.utils import is_peft_model
+from accelerate.utils import extract_model_from_parallel, is_peft_model
 from torch import nn
+from transformers import Trainer
 
 from ..trainer.isolation import restored_modes
 from .attention import ARGUMENT, UnsupportedAttention, route_attention
 from .layout import Planner
-from .media import GRID_MODELS, ROW_MODELS
+from .media import MEDIA_MODELS
 from .packing import PrefixSharing
+from .tree import share_across_batch
 
 
 # Sharded weights cannot be tried out at construction, so with them only these are accepted
-_TESTED = ("llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3_text", *GRID_MODELS)
+_TESTED = ("llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3_text", "qwen2_vl", "qwen2_5_vl")
+_TRIAL_WINDOW = 4
+
+
+def _plain(model: Any) -> Any:
+    model = extract_model_from_parallel(model, keep_torch_compile=False)
+    return model.get_base_model() if is_peft_model(model) else model
+
+
+def _backbone(model: Any) -> Any:
+    """The module whose hidden states the head reads."""
+    return getattr(model, getattr(model, "base_model_prefix", "") or "model", getattr(model, "model", model))
 
 
 def _decoder(model: Any) -> nn.Module:
@@ -60,43 +75,55 @@ def _check_windows(model: Any, windows: dict[nn.Module, int | None]) -> None:
             raise UnsupportedAttention("it applies its sliding window through a mask alone")
 
 
+@contextmanager
+def _short_windows(model: Any) -> Iterator[None]:
+    """Make any sliding window shorter than the trial's sequences."""
+    owners = [model.config.get_text_config(), *_decoder(model).modules()]
+    sizes = [(owner, owner.sliding_window) for owner in owners if getattr(owner, "sliding_window", None)]
+    try:
+        for owner, _ in sizes:
+            owner.sliding_window = _TRIAL_WINDOW
+        yield
+    finally:
+        for owner, size in sizes:
+            owner.sliding_window = size
+
+
 def _try_out(model: Any, sharing: PrefixSharing, is_half: bool) -> None:
-    """Score one small pair both ways."""
+    """Run one small pair both ways."""
     device = model.get_input_embeddings().weight.device
     ids = (torch.arange(24, device=device).view(2, 12) * 7 + 5) % min(model.config.get_text_config().vocab_size, 97)
     ids[1, :5] = ids[0, :5]
-    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    packed = sharing._pack(inputs, ids)
-    with torch.no_grad(), restored_modes(model):
-        expected = model.eval()(**inputs, labels=ids, fused_lm_head=True).log_probs
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
+    packed = sharing.packed(inputs)
+    with torch.no_grad(), restored_modes(model), _short_windows(model):
+        for module in model.modules():  # in eval mode, bitsandbytes may repack its weights for good, with no gradient
+            module.training = type(module).__module__.startswith("bitsandbytes")
+        expected = model(**inputs).last_hidden_state.float()
         try:
-            actual = packed(model).log_probs
+            actual = sharing.after(model, (), packed, model(**packed)).last_hidden_state
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
             raise UnsupportedAttention(f"its attention fails on a packed row ({error})") from error
-    _check_windows(model, packed.inputs[ARGUMENT].windows)
-    if (difference := (actual - expected).abs().mean()) > (0.5 if is_half else 0.01):
-        raise UnsupportedAttention(f"a trial pair's log-probabilities differ by {difference:.3g} when it is packed")
+        _check_windows(model, packed[ARGUMENT].windows)
+    difference = ((actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)).mean()
+    if not difference <= (0.1 if is_half else 0.005):
+        raise UnsupportedAttention(f"a trial pair's hidden states differ by {difference:.1%} when it is packed")
 
 
-def _check_options(trainer: Any, models: list[Any], has_media: bool) -> None:
+def _check_options(trainer: Trainer, model: Any, has_media: bool) -> None:
+    if trainer.args.neftune_noise_alpha is not None:
+        raise UnsupportedAttention("NEFTune scales its noise by the length of the row")
     parallelism = trainer.accelerator.parallelism_config
-    adapters = trainer.model.peft_config.values() if is_peft_model(trainer.model) else ()
-    types = {model.config.model_type for model in models}
-    reasons = {
-        "its router's auxiliary loss counts the prompt twice (`router_aux_loss_coef=0.0` turns that loss off)": trainer.aux_loss_enabled,
-        "NEFTune scales its noise by the length of the row": trainer.args.neftune_noise_alpha is not None,
-        "context and sequence parallelism cut the row up": parallelism
-        and (parallelism.cp_enabled or parallelism.sp_enabled),
-        "its adapter adds or looks for tokens": any(
-            c.is_prompt_learning or getattr(c, "alora_invocation_tokens", None) for c in adapters
-        ),
-        f"images can only be shared in {', '.join(GRID_MODELS + ROW_MODELS)} models": has_media
-        and not types <= {*GRID_MODELS, *ROW_MODELS},
-        "the reference model lays out images in another way": len(types) > 1 and types & {*GRID_MODELS, *ROW_MODELS},
-    }
-    for reason, applies in reasons.items():
-        if applies:
-            raise UnsupportedAttention(reason)
+    if parallelism and (parallelism.cp_enabled or parallelism.sp_enabled):
+        raise UnsupportedAttention("context and sequence parallelism cut the row up")
+    if getattr(trainer, "padding_free", False):
+        raise UnsupportedAttention("`packing` and `padding_free` join the sequences before it can compare them")
+    adapters = model.peft_config.values() if is_peft_model(model) else ()
+    if any(config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None) for config in adapters):
+        raise UnsupportedAttention("its adapter adds or looks for tokens")
+    config = _plain(model).config
+    if has_media and config is not config.get_text_config() and config.model_type not in MEDIA_MODELS:
+        raise UnsupportedAttention(f"images can only be shared in {', '.join(MEDIA_MODELS)} models")
 
 
 def _fixed_length(model: Any) -> float:
@@ -108,26 +135,49 @@ def _fixed_length(model: Any) -> float:
     return rope.get("original_max_position_embeddings") or config.max_position_embeddings
 
 
-def enable_prefix_sharing(trainer: Any, planner: Planner, has_media: bool = False) -> PrefixSharing:
-    """Get the trainer's policy and reference ready for packed rows, or raise an error that says why they cannot be."""
-    policy = trainer.model.get_base_model() if is_peft_model(trainer.model) else trainer.model
-    models = [model for model in (policy, trainer.ref_model) if model is not None]
-    is_rotary = all(any("Rotary" in type(module).__name__ for module in _decoder(model).modules()) for model in models)
-    sharing = PrefixSharing(policy, planner, is_rotary, min(map(_fixed_length, models)))
-    model = policy
+def _unhook(backbone: nn.Module) -> None:
+    for handle in vars(backbone).pop("_sharing_hooks", ()):
+        handle.remove()
+
+
+def _hook(trainer: Trainer, model: Any, planner: Planner, has_media: bool) -> PrefixSharing:
+    backbone = _backbone(_plain(model))
+    _unhook(backbone)
+    is_rotary = any("Rotary" in type(module).__name__ for module in _decoder(backbone).modules())
+    sharing = PrefixSharing(backbone, planner, is_rotary, _fixed_length(backbone))
     try:
-        _check_options(trainer, models, has_media)
-        for model in models:
-            _check_layers(model)
-            for module in _attention_modules(model):
-                route_attention(module)
-            if not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):
-                with trainer.accelerator.autocast():
-                    _try_out(model, sharing, trainer.accelerator.mixed_precision != "no" or model.dtype.itemsize < 4)
-            elif model.config.model_type not in _TESTED:
-                raise UnsupportedAttention(f"with DeepSpeed or FSDP, only {', '.join(_TESTED)} models are supported")
+        _check_options(trainer, model, has_media)
+        _check_layers(backbone)
+        for module in _attention_modules(backbone):
+            route_attention(module)
+        if not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):
+            with trainer.accelerator.autocast():
+                _try_out(backbone, sharing, trainer.accelerator.mixed_precision != "no" or backbone.dtype.itemsize < 4)
+        elif backbone.config.model_type not in _TESTED:
+            raise UnsupportedAttention(f"with DeepSpeed or FSDP, only {', '.join(_TESTED)} models are supported")
     except UnsupportedAttention as reason:
+        name = type(_plain(model)).__name__
         raise ValueError(
-            f"`prefix_sharing=True` would not be exact for {type(model).__name__}: {reason}. Set `prefix_sharing=False`."
+            f"`prefix_sharing=True` would not be exact for {name}: {reason}. Set `prefix_sharing=False`."
         ) from reason
+    backbone._sharing_hooks = [
+        backbone.register_forward_pre_hook(sharing.before, with_kwargs=True),
+        backbone.register_forward_hook(sharing.after, with_kwargs=True),
+    ]
     return sharing
+
+
+def set_prefix_sharing(trainer: Trainer, models: Iterable[Any], is_on: bool, has_media: bool = False) -> None:
+    """Turn sharing on in `models`, or raise an error that says why it cannot be. Or undo what an earlier trainer did."""
+    for model in models:
+        if model is not None and is_on:
+            _hook(trainer, model, share_across_batch, has_media)
+        elif model is not None:
+            _unhook(_backbone(_plain(model)))
+
+
+def enable_prefix_sharing(trainer: Any, planner: Planner, has_media: bool = False) -> PrefixSharing:
+    """Turn sharing on in a trainer's policy and reference, with a planner of your own."""
+    if trainer.ref_model is not None:
+        _hook(trainer, trainer.ref_model, planner, has_media)
+    return _hook(trainer, trainer.model, planner, has_media)
