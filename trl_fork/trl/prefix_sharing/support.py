@@ -116,7 +116,7 @@ def _check_options(trainer: Trainer, model: Any, has_media: bool) -> None:
     parallelism = trainer.accelerator.parallelism_config
     if parallelism and (parallelism.cp_enabled or parallelism.sp_enabled):
         raise UnsupportedAttention("context and sequence parallelism cut the row up")
-    if getattr(trainer, "padding_free", False):
+    if getattr(trainer, "padding_free", False) or getattr(trainer.args, "packing", False):
         raise UnsupportedAttention("`packing` and `padding_free` join the sequences before it can compare them")
     adapters = model.peft_config.values() if is_peft_model(model) else ()
     if any(config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None) for config in adapters):
