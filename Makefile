@@ -18,7 +18,7 @@ demo: venv | trl_fork/vendor
 	$(BIN)/python examples/demo.py
 
 test: venv | trl_fork/vendor
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: venv | trl_fork/vendor
 	$(BIN)/python -m ruff check .

@@ -3,8 +3,8 @@ import pytest
 from trl.cli import main
 
 
-def test_the_command_exits_as_its_script_did(capfd):
+def test_the_command_exits_as_its_script_did(capfd, tmp_path):
     with pytest.raises(SystemExit) as stopped:
-        main(["sft", "--max_steps", "many"])
-    assert stopped.value.code == 2  # argparse's
-    assert "invalid int value" in capfd.readouterr().err
+        main(["sft", "--output_dir", str(tmp_path), "--bf16", "false"])  # the script finds that there is no dataset
+    assert stopped.value.code == 1
+    assert "dataset_name" in capfd.readouterr().err

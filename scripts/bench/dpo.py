@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from scripts.series.project import Project
 
-from .harness import SMOLLM, Result, Side, arguments, compare, print_row
+from .harness import SMOLLM, Side, arguments, compare, print_row
 
 
 class Case(NamedTuple):
@@ -120,33 +120,16 @@ def ideal_ratio(case: Case) -> float:
     return padded / (sum(prompts) + sum(sum(answers) for _, *answers in case.pairs))
 
 
-def plot(results: dict[str, dict[str, Result]], path: str) -> None:
-    import matplotlib.pyplot as plt
-
-    figure, axes = plt.subplots(figsize=(7, 4), layout="tight")
-    for offset, side, label in ((-0.2, "fork", "fork, no option set"), (0.2, "shared", "prefix_sharing=True")):
-        ratios = [result["stock"].seconds / result[side].seconds for result in results.values()]
-        axes.bar_label(axes.barh([n + offset for n in range(len(ratios))], ratios, 0.4, label=label), fmt=" %.1f×")
-    axes.axvline(1, color="grey", linewidth=1)
-    axes.set(yticks=range(len(results)), yticklabels=list(results), xlabel="speed of a DPO step against stock trl")
-    axes.margins(x=0.1)
-    axes.invert_yaxis()
-    axes.legend(loc="upper right")
-    figure.savefig(path)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=f"any of {list(CASES)}")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--large", action="store_true", help="for a GPU: 0.7B random weights, and 4 times the pairs")
-    parser.add_argument("--plot", metavar="PNG")
     options = parser.parse_args()
 
     print_row(
         "case", "stock s", "fork ×", "shared ×", "sharing alone ×", "ideal ×", "stock MiB", "shared MiB", "memory ×"
     )
-    results = {}
     for name in options.cases:
         case = CASES[name]
         if options.large:
@@ -155,15 +138,13 @@ def main() -> None:
             case = Case(model, pairs if pairs[0][0] > 1000 else pairs * 4, case.one_prompt)
         with Side(Project().pin().release) as stock, Side() as fork, Side(prefix_sharing=True) as shared:
             sides = {"stock": stock, "fork": fork, "shared": shared}
-            results[name] = compare(sides, partial(build, case), options.repeats)
-        old, plain, new = results[name].values()
+            results = compare(sides, partial(build, case), options.repeats)
+        old, plain, new = results.values()
         if abs(new.value - old.value) > 0.01 * abs(old.value):
             raise SystemExit(f"The log-probabilities differ: {old.value} and {new.value}")
         speeds = old.seconds / plain.seconds, old.seconds / new.seconds, plain.seconds / new.seconds
         memory = round(old.memory), round(new.memory), old.memory / new.memory
         print_row(name, old.seconds, *speeds, ideal_ratio(case), *memory)
-    if options.plot:
-        plot(results, options.plot)
 
 
 if __name__ == "__main__":

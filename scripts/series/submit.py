@@ -68,7 +68,9 @@ def _for_upstream(repo: Repo, patches: list[Patch]) -> str:
     for patch, commit in zip(patches, repo.commits(), strict=True):
         for path in patch.message.values("Adds"):
             if licence and path.endswith(".py"):
-                files[path] = licence + b"\n" + repo.raw("show", f"{commit}:{path}")
+                content = repo.raw("show", f"{commit}:{path}")
+                gap = b"\n\n" if content.startswith((b"def ", b"class ", b"@")) else b"\n"
+                files[path] = licence + gap + content
         bookkeeping = {trailer for trailer in patch.message.trailers if trailer[0] != "Bug"}
         head = repo.recommit(commit, head, files, patch.message.without(bookkeeping))
     return head

@@ -40,7 +40,7 @@ def test_submit_makes_a_branch_and_leaves_the_checkout_alone(fork, clone):
     assert len(list(folder.glob("*.patch"))) == 2 and DOUBLE in (folder / "PR.md").read_text()
     assert fork.git("log", "--format=%s", folder.name, cwd=clone).splitlines() == [CLIP, DOUBLE, "trl 1.0"]
     assert "Depends-On" not in fork.git("log", folder.name, cwd=clone)
-    assert fork.git("show", f"{folder.name}:trl/bounds.py", cwd=clone).startswith(LICENCE + "\ndef smaller")
+    assert fork.git("show", f"{folder.name}:trl/bounds.py", cwd=clone).startswith(LICENCE + "\n\ndef smaller")
     assert fork.git("show", f"{folder.name}:tests/test_double.py", cwd=clone).count(LICENCE) == 1
     assert fork.git("status", "--short", cwd=clone) == "?? notes.txt\n"
     assert "already has the branch" in fork.series("submit", "2", "--into", clone, fails=True)

@@ -10,7 +10,7 @@ from transformers.utils import is_vision_available
 if is_vision_available():
     from PIL import Image
 
-_TRIAL_SIZES = ((224, 224), (224, 448))
+_TRIAL_SIZES = ((224, 224), (224, 448), (448, 224))
 _LONGEST_BLANK = 2048  # pixels on an edge
 
 
@@ -18,7 +18,7 @@ class ImageLengths:
     """
     Gives the number of tokens that an image adds to its one placeholder.
 
-    A processor's own formula often leaves out the tokens around and between the image's. So it is tried on two small
+    A processor's own formula often leaves out the tokens around and between the image's. So it is tried on three small
     images. Only if it is off by different amounts, or is missing, is each size measured, on a blank image of bounded
     size.
     """
