@@ -7,7 +7,7 @@ from datasets import Dataset
 from transformers import AutoConfig
 
 from trl import DPOConfig, DPOTrainer
-from trl.prefix_sharing import enable_prefix_sharing, share_within_pairs
+from trl.prefix_sharing import enable_prefix_sharing, set_prefix_sharing, share_within_pairs
 
 from .tiny_checkpoints import (
     EOS,
@@ -171,6 +171,44 @@ def test_images_in_other_families(family):
     answers = {"chosen": assistant("A cat."), "rejected": assistant("It is a dog.")}
     rows = [{"prompt": user("What" + "?" * index), "images": item} | answers for index, item in enumerate(media)]
     assert assert_same_training(rows, family_checkpoint(family), per_device_train_batch_size=4) == {1}
+
+
+def test_a_batch_that_rescales_its_rotary_positions_runs_as_it_is():
+    config = transformers.AutoConfig.from_pretrained(checkpoint()).to_dict() | {"max_position_embeddings": 16}
+    config.pop("rope_parameters", None)
+    config["rope_scaling"] = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    options = {"config": transformers.LlamaConfig(**config)}
+    assert assert_same_training(model_init_kwargs=options, max_length=None) == {4, 8}
+
+
+def test_learned_positions_count_the_padding_on_the_left():
+    trainer = trainer_for()
+    config = transformers.GPT2Config(vocab_size=300, n_embd=16, n_layer=1, n_head=2, initializer_range=0.5)
+    model = transformers.GPT2LMHeadModel(config).eval()
+    ids = torch.tensor([[0, 0, 0, 11, 12], [11, 12, 13, 14, 15]])
+    expected = model(ids, attention_mask=ids != 0, use_cache=False).logits[ids != 0]
+    set_prefix_sharing(trainer, [model], True)
+    torch.testing.assert_close(model(ids, attention_mask=ids != 0, use_cache=False).logits[ids != 0], expected)
+
+
+def test_an_adapter_with_virtual_tokens_is_refused():
+    peft_config = pytest.importorskip("peft").PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    with pytest.raises(ValueError, match="would not be exact.*adds or looks for tokens"):
+        trainer_for(trainer_kwargs={"peft_config": peft_config})
+
+
+@pytest.mark.skipif(TRANSFORMERS_4, reason="The checkpoints are built with the classes of transformers 5")
+def test_images_in_an_unknown_layout_are_refused():
+    rows = [{"prompt": user("?"), "chosen": assistant("a"), "rejected": assistant("b"), "images": [image(64, 64)]}]
+    with pytest.raises(ValueError, match="images can only be shared in"):
+        trainer_for(rows, family_checkpoint("pixtral"), max_length=None)
+
+
+def test_an_untried_model_is_refused_when_it_is_sharded():
+    trainer = trainer_for(prefix_sharing=False)
+    trainer.is_fsdp_enabled = True
+    with pytest.raises(ValueError, match="with DeepSpeed or FSDP, only"):
+        set_prefix_sharing(trainer, [load("mixtral", num_local_experts=2)[0]], True)
 
 
 def test_the_trial_leaves_quantized_layers_in_training_mode():

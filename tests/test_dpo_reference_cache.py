@@ -4,6 +4,7 @@ import pytest
 from datasets import Dataset, load_from_disk
 
 from trl import DPOConfig, DPOTrainer
+from trl.trainer.dpo_trainer import DataCollatorForPreference
 
 
 MODEL = "trl-internal-testing/tiny-LlamaForCausalLM-3.2"
@@ -13,10 +14,10 @@ MODEL = "trl-internal-testing/tiny-LlamaForCausalLM-3.2"
 def build(tmp_path):
     Dataset.from_list([{"prompt": "Say", "chosen": " a rather long answer", "rejected": " no"}]).save_to_disk(tmp_path)
 
-    def build(**kwargs):
-        options = {"bf16": False, "report_to": "none", "save_strategy": "no", "max_steps": 1}
-        args = DPOConfig(tmp_path / "out", precompute_ref_log_probs=True, **options, **kwargs)
-        return DPOTrainer(MODEL, args=args, train_dataset=load_from_disk(tmp_path))
+    def build(collator=None, **kwargs):
+        options = {"bf16": False, "use_cpu": True, "report_to": "none", "save_strategy": "no", "max_steps": 1}
+        args = DPOConfig(tmp_path / "out", precompute_ref_log_probs=True, **options | kwargs)
+        return DPOTrainer(MODEL, args=args, data_collator=collator, train_dataset=load_from_disk(tmp_path))
 
     return build
 
@@ -34,10 +35,19 @@ def test_a_rerun_with_other_settings_starts_at_ln_2(build, first, second):
     assert build(**second).train().training_loss == pytest.approx(math.log(2), abs=1e-4)
 
 
-def test_the_same_settings_reuse_the_cache(build, tmp_path):
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"ld_alpha": 0.5},
+        {"bf16": True},
+        {"model_init_kwargs": {"rms_norm_eps": 0.1}},
+        {"collator": type("Own", (DataCollatorForPreference,), {})(pad_token_id=0)},
+    ],
+)
+def test_only_the_same_settings_reuse_the_cache(build, tmp_path, change):
     build(max_length=None)
     files = set(tmp_path.iterdir())
     build(max_length=None, learning_rate=0.1)
     assert set(tmp_path.iterdir()) == files
-    build(max_length=None, ld_alpha=0.5)
+    build(max_length=None, **change)
     assert set(tmp_path.iterdir()) > files

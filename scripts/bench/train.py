@@ -2,13 +2,14 @@
 
 import argparse
 import random
+import statistics
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 from scripts.series.project import Project
 
-from .harness import SMOLLM, Side, arguments, compare, print_row
+from .harness import SMOLLM, Side, arguments, print_row
 
 
 class Case(NamedTuple):
@@ -81,14 +82,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=f"any of {list(CASES)}")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--memory", action="store_true", help="measure the peak of one more step")
     options = parser.parse_args()
     print_row("case", "stock s", "shared s", "speed ×", "stock MiB", "shared MiB")
     with Side(Project().pin().release) as stock, Side(prefix_sharing=True) as shared:
         for name in options.cases:
-            old, new = compare(
-                {"stock": stock, "shared": shared}, partial(build, CASES[name]), options.repeats
-            ).values()
-            print_row(name, old.seconds, new.seconds, old.seconds / new.seconds, round(old.memory), round(new.memory))
+            sides = (stock, shared)
+            for side in sides:
+                side.ask(partial(build, CASES[name], **side.options))
+            runs = [[side.ask("time")[0] for side in sides] for _ in range(options.repeats)]
+            old, new = map(statistics.median, zip(*runs, strict=True))
+            memory = [round(side.ask("memory")) if options.memory else "" for side in sides]
+            print_row(name, old, new, old / new, *memory)
 
 
 if __name__ == "__main__":
