@@ -326,3 +326,10 @@ def test_conversations_come_back_from_every_format(write, tmp_path, name, seed):
     }
     save[path.suffix]()
     assert list(load_data_file(path)) == rows
+
+
+@pytest.mark.parametrize("last, answer, fate", [("b, y, 8", "007", "dropped"), ("b,y,8", " 007", "kept")])
+def test_spaces_after_the_separator_beside_a_quoted_cell(tmp_path, caplog, last, answer, fate):
+    path = tmp_path / "spaced.csv"
+    path.write_text(f'instruction, input, output\na,"x, z", 007\n{last}\n')
+    assert load_data_file(path)[0]["output"] == answer and f"spaces were {fate}" in caplog.text

@@ -15,6 +15,7 @@ from trl.experimental.ppo import PPOConfig, PPOTrainer
 
 from .tiny_checkpoints import (
     EOS,
+    TRANSFORMERS_4,
     arguments,
     assistant,
     chat_prompt,
@@ -126,6 +127,23 @@ def test_sampling_options(config):
     for prompt, _, ids in seen:
         inputs = tokenizer(chat_prompt(prompt[0]["content"]), add_special_tokens=False, return_tensors="pt")
         assert ids == model.generate(**inputs, max_new_tokens=4)[0, inputs["input_ids"].size(1) :].tolist()
+
+
+@pytest.mark.skipif(TRANSFORMERS_4, reason="Its continuous batching takes no config")
+def test_continuous_batching():
+    def run(**config):
+        seen, record = recorder()
+        trainer = trainer_for(reward_funcs=record, config=config | {"use_transformers_continuous_batching": True})
+        trainer.train()
+        assert trainer.policy_model.dtype == torch.float32
+        return seen
+
+    model, tokenizer = load()
+    for prompt, _, ids in run(top_k=1):
+        inputs = tokenizer(chat_prompt(prompt[0]["content"]), add_special_tokens=False, return_tensors="pt")
+        assert ids == model.generate(**inputs, max_new_tokens=4)[0, inputs["input_ids"].size(1) :].tolist()
+    first, again = (run(bf16=True, max_steps=2, learning_rate=0.0) for _ in range(2))
+    assert first == again and len({tuple(ids) for _, _, ids in first}) > 4
 
 
 def test_prompts_with_images_reach_the_policy_and_the_critic():

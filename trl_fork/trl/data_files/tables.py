@@ -155,7 +155,11 @@ def read_table(source: Source, columns: Columns) -> Iterator[Record]:
         dialect["quoting"] = _tab_quoting(source, header[0], len(header[1]))
     # A completion may well start with a space, so spaces are only layout if the header and all rows have them
     rows = (cells for line, cells in _records(source, **dialect, strict=False) if line >= header[0])
-    if len(header[1]) > 1 and all(cells[1].startswith(" ") for cells in rows if len(cells) > 1):
-        source.note("every row has a space after the separator, so those spaces were dropped.")
-        dialect["skipinitialspace"] = True
+    is_spaced = (any(cell.startswith(" ") for cell in cells[1:]) for cells in rows if len(cells) > 1)
+    if len(header[1]) > 1 and next(is_spaced, False):
+        if all(is_spaced):
+            source.note("every row has a space after the separator, so those spaces were dropped.")
+            dialect["skipinitialspace"] = True
+        else:
+            source.note("the header has a space after the separator, but not every row has, so spaces were kept.")
     return rows_under(source, columns, header, _records(source, **dialect))

@@ -27,6 +27,8 @@ def _prepare_deepspeed(trainer: Trainer, steps: int) -> None:
 
 def prepare_training(trainer: Trainer, steps: int) -> None:
     """Make the optimizer and a schedule of `steps` updates, and wrap the policy and the critic."""
+    if trainer.args.use_transformers_continuous_batching and (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):
+        raise ValueError("`use_transformers_continuous_batching` does not go with DeepSpeed or FSDP. Turn it off.")
     if trainer.is_deepspeed_enabled:
         _prepare_deepspeed(trainer, steps)
         return

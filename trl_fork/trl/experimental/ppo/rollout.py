@@ -8,6 +8,7 @@ from transformers import GenerationConfig
 
 from ...trainer.isolation import generating
 from .batches import Batch, backbone, input_names, plain_model, prompt_batch
+from .continuous import sample_continuously
 from .custom_rollout import batch_of
 
 
@@ -66,11 +67,14 @@ def roll_out(trainer: Any, inputs: dict[str, Any], indices: list[int], dataset: 
     in_step = args.world_size > 1 and (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
     responses = prompts.tokens["input_ids"].new_full((len(prompts), args.response_length), config.pad_token_id)
     with generating(trainer, policy, config, args.ds3_gather_for_generation), trainer.accelerator.autocast():
-        for rows in torch.arange(len(prompts)).split(args.local_rollout_forward_batch_size):
-            part = prompts.select(rows)
-            kwargs = {key: value for key, value in part.inputs().items() if key in names}
-            output = policy.generate(**kwargs, generation_config=config, synced_gpus=in_step)[:, part.response_start :]
-            responses[rows, : output.size(1)] = output
+        if args.use_transformers_continuous_batching:
+            sample_continuously(policy, prompts, config, responses)
+        else:
+            for rows in torch.arange(len(prompts)).split(args.local_rollout_forward_batch_size):
+                part = prompts.select(rows)
+                kwargs = {key: value for key, value in part.inputs().items() if key in names}
+                output = policy.generate(**kwargs, generation_config=config, synced_gpus=in_step)
+                responses[rows, : output.size(1) - part.response_start] = output[:, part.response_start :]
     mask = response_mask(responses, trainer.stop_token_id)
     width = int(mask.sum(1).max())
     return prompts.with_responses(responses[:, :width], mask[:, :width])
