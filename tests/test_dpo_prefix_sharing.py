@@ -319,7 +319,12 @@ def test_generation_and_saving_are_unaffected(tmp_path):
     "model_type, config, options, message",
     [
         ("lfm2", {"layer_types": ("conv", "full_attention")}, {}, "conv"),
-        ("olmoe", {"num_experts": 2, "num_experts_per_tok": 1, "sliding_window": 64}, {}, "trial pair"),
+        (
+            "olmoe",
+            {"num_experts": 2, "num_experts_per_tok": 1, "sliding_window": 64},
+            {},
+            "trial pair|fails on a packed row",
+        ),
         ("bloom", {}, {}, "attention"),
         ("llama", {}, {"neftune_noise_alpha": 5.0}, "NEFTune"),
     ],

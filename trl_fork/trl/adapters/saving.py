@@ -58,3 +58,12 @@ def export_adapter(model: Any, output_dir: str) -> None:
         shutil.copytree(folder / name, folder, dirs_exist_ok=True)
     if "adapter_start" in vars(model):
         _subtract_start(model, folder)
+
+
+def restore_adapter(model: Any, checkpoint: str) -> None:
+    """If a checkpoint has the reference's adapter in a folder, older `Trainer`s load that one and forget the policy's."""
+    folder = Path(checkpoint)
+    if is_peft_model(model) and "default" in model.peft_config and (folder / "ref").is_dir():
+        from peft import load_peft_weights, set_peft_model_state_dict
+
+        set_peft_model_state_dict(model, load_peft_weights(str(folder), device="cpu"))

@@ -35,7 +35,8 @@ class ResponseParser:
             self.tokenizer.chat_template = encoder.processing_class.chat_template
             with suppress(ValueError):
                 add_response_schema(self.tokenizer)
-        self.has_schema = _has_schema(self.tokenizer)
+        # transformers 4 cannot parse responses
+        self.has_schema = _has_schema(self.tokenizer) and hasattr(self.tokenizer, "parse_response")
 
     def expected(self, turn: Mapping[str, Any], written: str) -> str:
         """The reference for a turn, which the model would write as `written`."""
