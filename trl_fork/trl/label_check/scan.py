@@ -136,10 +136,11 @@ class Scan:
                 self.stop_positions.update(filter(None, [self.token_rules.last_stop(sequence)]))
 
     def _inspect_text(self, row: Row, ids: list[Any], sequences: list[Sequence]) -> None:
-        is_readable = all(0 <= np.min(item, initial=0) <= np.max(item, initial=0) < 2**31 for item in ids)
-        for fault in (
-            self.text_rules(row.whole, ids, sequences) if isinstance(row.whole, Mapping) and is_readable else ()
-        ):
+        lists = [item.tolist() if hasattr(item, "tolist") else item for item in ids]
+        is_readable = all(0 <= min(item, default=0) and max(item, default=0) < 2**31 for item in lists)
+        if not (is_readable and isinstance(row.whole, Mapping)):
+            return
+        for fault in self.text_rules(row.whole, lists, sequences):
             self._record(row.number, fault, ids[0])
 
     def inspect(self, row: Row, sequences: list[Sequence]) -> None:
