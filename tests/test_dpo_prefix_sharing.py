@@ -165,12 +165,45 @@ def test_a_routers_loss_and_attention_sinks(model_type):
 
 
 @pytest.mark.skipif(TRANSFORMERS_4, reason="The checkpoints are built with the classes of transformers 5")
-@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "smolvlm"])
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5", "gemma3", "smolvlm"])
 def test_images_in_other_families(family):
     media = [[image(96, 64), image(64, 64, 1)], [], [image(64, 64, 2)], [image(64, 64, 2)]]
     answers = {"chosen": assistant("A cat."), "rejected": assistant("It is a dog.")}
     rows = [{"prompt": user("What" + "?" * index), "images": item} | answers for index, item in enumerate(media)]
     assert assert_same_training(rows, family_checkpoint(family), per_device_train_batch_size=4) == {1}
+
+
+DELTA_NET = {"layer_types": ("linear_attention", "full_attention"), "head_dim": 8, "linear_num_key_heads": 2}
+DELTA_NET |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
+
+
+@pytest.mark.skipif(TRANSFORMERS_4, reason="It has no Qwen3.5, and its Qwen3-Next is refused")
+@pytest.mark.parametrize(
+    "model_type, config", [("qwen3_5_text", {}), ("qwen3_5_moe_text", EXPERTS), ("qwen3_next", EXPERTS)]
+)
+def test_recurrent_layers(model_type, config):
+    rows = [*ROWS, ROWS[0] | {"prompt_ids": ROWS[0]["prompt_ids"][:7] + [9]}]
+    plain, tokenizer = load(model_type, **DELTA_NET, **config)
+    options = {"trainer_kwargs": {"processing_class": tokenizer}, "loss_type": "sft", "router_aux_loss_coef": 0.0}
+    trainer, shapes = trainer_for(rows, checkpoint(model_type, **DELTA_NET, **config), **options), set()
+    projection = trainer.model.model.layers[0].linear_attn.out_proj
+    projection.register_forward_pre_hook(lambda module, args: shapes.add(args[0].shape[:2]))
+    assert_equals_plain_model(trainer, plain, rows)
+    sequences = [row["prompt_ids"] + row[key] for row in rows for key in ("chosen_ids", "rejected_ids")]
+    assert shapes == {(1, len({tuple(ids[: end + 1]) for ids in sequences for end in range(len(ids))}))}
+
+
+@pytest.mark.skipif(TRANSFORMERS_4, reason="It has no Qwen3.5")
+def test_recurrent_layers_under_lora():
+    peft_config = pytest.importorskip("peft").LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")
+    options = {"peft_config": peft_config, "processing_class": load()[1]}
+    assert assert_same_training(model=checkpoint("qwen3_5_text", **DELTA_NET), trainer_kwargs=options) == {1}
 
 
 def test_a_batch_that_rescales_its_rotary_positions_runs_as_it_is():

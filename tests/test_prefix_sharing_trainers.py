@@ -7,7 +7,7 @@ from datasets import Dataset
 import trl
 from trl.experimental import ppo
 
-from .tiny_checkpoints import arguments, assistant, checkpoint, image, user
+from .tiny_checkpoints import arguments, assistant, checkpoint, image, run_two_processes, user
 
 
 SYSTEM = [{"role": "system", "content": "Answer each question in a few plain words, and then stop."}]
@@ -33,11 +33,11 @@ def dataset_for(name, has_images):
     return Dataset.from_list(rows)
 
 
-def train(name, prefix_sharing, has_images=False, lora=False, **kwargs):
+def train(name, prefix_sharing, has_images=False, lora=False, dataset=None, passes=None, **kwargs):
     """Return the weights before and after, and the shapes that the first layer got while gradients were on."""
     options = {"max_steps": 2, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "optim": "sgd"}
     options |= {"learning_rate": 0.02, "prefix_sharing": prefix_sharing, "gradient_checkpointing": True}
-    more = {"train_dataset": dataset_for(name, has_images)}
+    more = {"train_dataset": dataset or dataset_for(name, has_images)}
     if name in ("GRPO", "RLOO"):
         options |= {"num_generations": 4, "max_completion_length": 5, "beta": 0.1}
         if has_images:
@@ -57,6 +57,8 @@ def train(name, prefix_sharing, has_images=False, lora=False, **kwargs):
     shapes = []
 
     def record(module, args):
+        if passes is not None:
+            passes.append(torch.is_grad_enabled())
         if torch.is_grad_enabled():
             shapes.append(args[0].shape[:2])
 
@@ -102,6 +104,40 @@ def test_a_group_meets_in_one_pass(name):
     assert max(length for _, length in train(name, True)[2]) <= longest_prompt + 4 * 5
 
 
+@pytest.mark.parametrize(
+    "prompts, answer, is_joined",
+    [
+        (["A long question, " * (2 + 2 * index) for index in range(8)], "Yes", True),
+        ([f"{index}?" for index in range(8)], "A long answer. " * 4, False),  # it would be slower
+        ([f"{index}: a question with no padding beside it" for index in range(8)], "Y", False),  # or take more memory
+    ],
+)
+def test_ktos_kl_batch_joins_the_main_one_where_that_pays(prompts, answer, is_joined):
+    rows = [
+        {"prompt": prompt, "completion": f" {index}{answer}", "label": index % 3 == 0}
+        for index, prompt in enumerate(prompts)
+    ]
+    options, passes = {"dataset": Dataset.from_list(rows), "learning_rate": 0.1, "beta": 0.5}, []
+    before, shared, _ = train("KTO", True, passes=passes, **options)
+    default = train("KTO", False, **options)[1]
+    assert (shared - default).norm() < 0.01 * (default - before).norm()
+    assert all(passes) == is_joined
+
+
 def test_rows_that_are_already_joined_are_refused():
     with pytest.raises(ValueError, match="would not be exact.*padding_free"):
         train("SFT", True, packing=True)
+
+
+def test_kto_joins_its_batches_in_all_processes_or_in_none():
+    run_two_processes(__name__)
+
+
+if __name__ == "__main__":
+    checkpoint()
+    pays = [{"prompt": "A long question, " * (2 + 2 * index), "completion": f" {index}"} for index in range(4)]
+    does_not = [{"prompt": f"{index}?", "completion": f" {index} A long answer." * 4} for index in range(4)]
+    for second, is_joined in ((pays, True), (does_not, False)):
+        rows, passes = [row | {"label": index % 2 == 0} for index, row in enumerate(pays + second)], []
+        train("KTO", True, dataset=Dataset.from_list(rows), passes=passes, gradient_accumulation_steps=1)
+        assert all(passes) == is_joined

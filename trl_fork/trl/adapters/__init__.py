@@ -1,8 +1,15 @@
 """Let one stage of training go on from the adapter that an earlier stage saved."""
 
-from .loading import is_adapter_folder, load_adapter_folder
+from .loading import is_adapter_folder, load_adapter_folder, takes_adapter_folders
 from .saving import export_adapter, restore_adapter
 from .stacking import continue_adapter
 
 
-__all__ = ["continue_adapter", "export_adapter", "is_adapter_folder", "load_adapter_folder", "restore_adapter"]
+__all__ = [
+    "continue_adapter",
+    "export_adapter",
+    "is_adapter_folder",
+    "load_adapter_folder",
+    "restore_adapter",
+    "takes_adapter_folders",
+]

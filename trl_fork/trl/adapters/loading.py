@@ -1,5 +1,6 @@
 """Load an adapter's folder as a model: its base, with the adapter on it and ready to train."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -80,3 +81,15 @@ def load_adapter_folder(folder: str, architecture: Any, load_base: Callable[...,
     if has_tokenizer:  # trainers look for the tokenizer there, and the stage may have changed its template
         base.config._name_or_path = folder
     return model
+
+
+def takes_adapter_folders(create: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorates the function that loads a model from a path."""
+
+    @functools.wraps(create)
+    def wrapper(model_id: str, architecture: Any = None, **kwargs: Any) -> Any:
+        if is_adapter_folder(model_id, kwargs.get("revision")):
+            return load_adapter_folder(model_id, architecture, wrapper, **kwargs)
+        return create(model_id, architecture, **kwargs)
+
+    return wrapper

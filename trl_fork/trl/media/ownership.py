@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 
 @dataclass
@@ -14,25 +13,29 @@ class Item:
 
     row: int
     columns: np.ndarray
-    inputs: dict[str, torch.Tensor]
+    parts: dict[str, slice]
+
+
+def _slices(sizes: Any) -> list[slice]:
+    return [slice(int(end - size), int(end)) for size, end in zip(sizes, np.cumsum(sizes), strict=True)]
 
 
 def _split(kind: str, pixels: str, inputs: Mapping[str, Any], ids: np.ndarray, token_id: int) -> list[Item]:
     grid = f"{kind}_grid_thw"
     if grid in inputs:
         sizes = inputs[grid].prod(1).cpu().numpy()
-        parts = {pixels: inputs[pixels].split(sizes.tolist()), grid: inputs[grid].split(1)}
+        parts = {pixels: _slices(sizes), grid: _slices([1] * len(sizes))}
     elif inputs[pixels].ndim == 4 and "image_sizes" not in inputs:  # images of one size
         sizes = np.ones(len(inputs[pixels]), dtype=int)
-        parts = {pixels: inputs[pixels].split(1)}
+        parts = {pixels: _slices(sizes)}
     else:
         return []
     if kind == "video" and "second_per_grid_ts" in inputs:
-        parts["second_per_grid_ts"] = torch.as_tensor(inputs["second_per_grid_ts"]).split(1)
+        parts["second_per_grid_ts"] = _slices([1] * len(sizes))
     # Each item has a share of the placeholders that is in proportion to its size
     rows, columns = (ids == token_id).nonzero()
     ends, remainders = np.divmod(sizes.cumsum() * len(rows), sizes.sum())
-    if not len(rows) or remainders.any():
+    if not len(rows) or remainders.any() or sizes.sum() != len(inputs[pixels]):
         raise ValueError(f"The batch's {kind} tokens do not match its pixels.")
     return [
         Item(int(rows[end - 1]), span, {name: values[number] for name, values in parts.items()})
@@ -49,7 +52,7 @@ def _by_row(inputs: Mapping[str, Any], ids: np.ndarray, token_id: int) -> list[I
         return []
     entries = rows if len(inputs["pixel_values"]) == len(ids) else range(len(rows))
     return [
-        Item(int(row), is_image[row].nonzero()[0], {name: inputs[name][entry : entry + 1] for name in names})
+        Item(int(row), is_image[row].nonzero()[0], dict.fromkeys(names, slice(entry, entry + 1)))
         for row, entry in zip(rows, entries, strict=True)
     ]
 

@@ -1,9 +1,9 @@
 """Attention over a packed row, in which each chain sees its own path and nothing else."""
 
 import copy
+import inspect
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,10 +11,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface
 
-from .layout import Layout
+from .chains import ARGUMENT, Chains
 
 
-ARGUMENT = "shared_prefixes"
+try:
+    from torch.nn.attention.varlen import varlen_attn
+
+    _HAS_VARLEN_ATTN = "enable_gqa" in inspect.signature(varlen_attn).parameters
+except ImportError:
+    _HAS_VARLEN_ATTN = False
+
 _NAME = "trl_shared_prefixes"
 # cuDNN builds a graph for each shape, and every batch has new ones
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -22,56 +28,6 @@ _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 
 class UnsupportedAttention(Exception):
     """The model asks for something that attention over a packed row does not do."""
-
-
-def _blocks(is_two_way: np.ndarray, device: torch.device) -> Tensor | None:
-    """A number for each token of a path, which the tokens of one image have in common."""
-    if not is_two_way.any():
-        return None
-    goes_on = is_two_way & np.concatenate([[False], is_two_way[:-1]])
-    return torch.from_numpy((~goes_on).cumsum()).to(device)
-
-
-class Chains:
-    """
-    A layout as the attention kernels want it. All lengths are Python numbers, so no layer waits for the device.
-
-    Args:
-        places (`Tensor` of shape `(batch, length)`):
-            The place in the packed row of each token of the padded batch, and -1 for padding.
-        is_two_way (`np.ndarray`, *optional*):
-            For each token of the packed row, whether it is of an image whose tokens all see each other.
-    """
-
-    def __init__(self, layout: Layout, places: Tensor, is_two_way: np.ndarray | None = None) -> None:
-        self.places = places
-        self.blocks: list[Tensor | None] = [None] * len(layout.order)
-        if is_two_way is not None:
-            self.blocks = [_blocks(is_two_way[layout.paths[row]], places.device) for row in layout.order]
-        self.key_lengths = [len(layout.paths[row]) for row in layout.order]
-        self.query_lengths = [len(layout.paths[row]) - layout.shared[row] for row in layout.order]
-        self._key_index = np.concatenate([layout.paths[row] for row in layout.order])
-        self._cache: dict[Any, Any] = {}
-        self.windows: dict[nn.Module, int | None] = {}  # the modules that have run, and the window that each asked for
-
-    def indices(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-        """Return where the paths' tokens are in the packed row, and the offsets of the chains and of the paths."""
-        if device not in self._cache:
-            offsets = torch.tensor([[0, *self.query_lengths], [0, *self.key_lengths]]).cumsum(1).int().to(device)
-            self._cache[device] = torch.from_numpy(self._key_index).to(device), offsets[0], offsets[1]
-        return self._cache[device]
-
-    def bias(self, query: Tensor, keys: int, window: int | None, blocks: Tensor | None) -> Tensor:
-        """The additive mask of one chain against its path. All layers share it."""
-        queries = query.size(2)
-        name = (queries, keys, window, id(blocks), query.device, query.dtype)
-        if name not in self._cache:
-            visible = query.new_ones((queries, keys), dtype=torch.bool).tril(keys - queries)
-            if blocks is not None:
-                visible |= (blocks[keys - queries :, None] == blocks).to(query.device)
-            visible = visible.triu(keys - queries - window + 1) if window else visible
-            self._cache[name] = query.new_zeros((queries, keys)).masked_fill(~visible, -torch.inf)
-        return self._cache[name]
 
 
 def _has_varlen_kernel(query: Tensor, value: Tensor) -> bool:
@@ -82,6 +38,21 @@ def _has_varlen_kernel(query: Tensor, value: Tensor) -> bool:
     # Consumer GPUs lack the shared memory for the backward pass of the largest heads
     is_capable = major >= 8 and (size <= 192 or (major, minor) in ((8, 0), (9, 0)))
     return is_capable and torch.version.hip is None and torch.backends.cuda.is_flash_attention_available()
+
+
+def _attend_to_all(
+    chains: Chains, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float, dropout: float
+) -> Tensor:
+    """FlashAttention aligns a causal mask with the last key, which is just what a chain needs."""
+    offsets = chains.query_offsets.to(query.device), chains.key_offsets.to(query.device)
+    lengths = *offsets, max(chains.query_lengths), max(chains.key_lengths)
+    if _HAS_VARLEN_ATTN and not dropout:
+        sides = window - 1 if window else -1, 0
+        return varlen_attn(query, key, value, *lengths, scale=scale, window_size=sides, enable_gqa=True)  # type: ignore[return-value]
+    # The operator under it, which older torch has too, and which can drop weights out
+    options = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+    flash = torch.ops.aten._flash_attention_forward
+    return flash(query, key, value, *lengths, dropout, True, False, scale=scale, **options)[0]
 
 
 def _attend_to_path(
@@ -151,16 +122,12 @@ def _attention(
         query, key, value = (item.to(torch.get_autocast_dtype(query.device.type)) for item in (query, key, value))
 
     # From (1, heads, tokens, size) to (tokens, heads, size), which is how they lie in memory
-    index, query_offsets, key_offsets = chains.indices(query.device)
+    index = chains.key_index.to(query.device)
     query, key, value = (item.squeeze(0).transpose(0, 1) for item in (query, key, value))
     key, value = key.index_select(0, index), value.index_select(0, index)
     is_plain = not softcap and s_aux is None and all(blocks is None for blocks in chains.blocks)
     if is_plain and _has_varlen_kernel(query, value):
-        # FlashAttention aligns a causal mask with the last key, which is just what a chain needs
-        lengths = query_offsets, key_offsets, max(chains.query_lengths), max(chains.key_lengths)
-        window = {"window_size_left": sliding_window - 1, "window_size_right": 0} if sliding_window else {}
-        flash = torch.ops.aten._flash_attention_forward
-        return flash(query, key, value, *lengths, dropout, True, False, scale=scale, **window)[0][None], None
+        return _attend_to_all(chains, query, key, value, sliding_window, scale, dropout)[None], None
 
     outputs = []
     splits = query.split(chains.query_lengths), key.split(chains.key_lengths), value.split(chains.key_lengths)

@@ -12,10 +12,13 @@ from torch import nn
 from transformers import Trainer
 
 from ..trainer.isolation import restored_modes
-from .attention import ARGUMENT, UnsupportedAttention, route_attention
+from .attention import UnsupportedAttention, route_attention
+from .chains import ARGUMENT
 from .layout import Planner
 from .media import MEDIA_MODELS
 from .packing import PrefixSharing
+from .planning import Packer
+from .recurrence import is_mixer, route_recurrence
 from .tree import share_across_batch
 
 
@@ -50,11 +53,17 @@ def _attention_modules(model: Any) -> list[nn.Module]:
     return [module for module in modules if type(module).__name__.endswith("Attention") and hasattr(module, "config")]
 
 
+def _mixers(model: Any) -> list[nn.Module]:
+    return list(filter(is_mixer, _decoder(model).modules()))
+
+
 def _check_layers(model: Any) -> None:
     layer_types = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
-    if other := sorted(layer_types - {"full_attention", "sliding_attention"}):
+    known = {"full_attention", "sliding_attention"} | ({"linear_attention"} if _mixers(model) else set())
+    if other := sorted(layer_types - known):
         raise UnsupportedAttention(f"it has {other} layers, which would mix the sequences of a packed row")
-    if any(isinstance(module, nn.Conv1d | nn.RNNBase) for module in _decoder(model).modules()):
+    in_mixers = {module for mixer in _mixers(model) for module in mixer.modules()}
+    if any(isinstance(module, nn.Conv1d | nn.RNNBase) for module in set(_decoder(model).modules()) - in_mixers):
         raise UnsupportedAttention(
             "it has convolutional or recurrent layers, which would mix the sequences of a packed row"
         )
@@ -66,10 +75,13 @@ def _check_layers(model: Any) -> None:
 
 def _check_windows(model: Any, windows: dict[nn.Module, int | None]) -> None:
     config, modules = model.config.get_text_config(), _attention_modules(model)
+    if not windows.keys() >= set(_mixers(model)):
+        raise UnsupportedAttention("its recurrent layers get no arguments in this version of transformers")
     if len(windows) < max(len(modules), config.num_hidden_layers):
         raise UnsupportedAttention("its attention ignores the registered attention function")
     window = getattr(config, "sliding_window", None) if getattr(config, "use_sliding_window", True) else None
     layer_types = getattr(config, "layer_types", None) or ["sliding_attention"] * len(modules)
+    layer_types = [layer_type for layer_type in layer_types if layer_type != "linear_attention"]
     for module, layer_type in zip(modules, layer_types, strict=False):
         if (windows[module] or None) != ((window or None) if layer_type == "sliding_attention" else None):
             raise UnsupportedAttention("it applies its sliding window through a mask alone")
@@ -95,7 +107,7 @@ def _try_out(model: Any, sharing: PrefixSharing, is_half: bool) -> None:
     ids = (torch.arange(24, device=device).view(2, 12) * 7 + 5) % min(model.config.get_text_config().vocab_size, 97)
     ids[1, :5] = ids[0, :5]
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
-    packed = sharing.packed(inputs)
+    packed = sharing.packer.plan(inputs).attach(inputs).arguments(inputs)
     with torch.no_grad(), restored_modes(model), _short_windows(model):
         for module in model.modules():  # in eval mode, bitsandbytes may repack its weights for good, with no gradient
             module.training = type(module).__module__.startswith("bitsandbytes")
@@ -138,6 +150,7 @@ def _fixed_length(model: Any) -> float:
 def _unhook(backbone: nn.Module) -> None:
     for handle in vars(backbone).pop("_sharing_hooks", ()):
         handle.remove()
+    vars(backbone).pop("_packer", None)
 
 
 def _hook(trainer: Trainer, model: Any, planner: Planner, has_media: bool) -> PrefixSharing:
@@ -150,6 +163,8 @@ def _hook(trainer: Trainer, model: Any, planner: Planner, has_media: bool) -> Pr
         _check_layers(backbone)
         for module in _attention_modules(backbone):
             route_attention(module)
+        for module in _mixers(backbone):
+            route_recurrence(module)
         if not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):
             with trainer.accelerator.autocast():
                 _try_out(backbone, sharing, trainer.accelerator.mixed_precision != "no" or backbone.dtype.itemsize < 4)
@@ -160,11 +175,17 @@ def _hook(trainer: Trainer, model: Any, planner: Planner, has_media: bool) -> Pr
         raise ValueError(
             f"`prefix_sharing=True` would not be exact for {name}: {reason}. Set `prefix_sharing=False`."
         ) from reason
+    backbone._packer = sharing.packer
     backbone._sharing_hooks = [
         backbone.register_forward_pre_hook(sharing.before, with_kwargs=True),
         backbone.register_forward_hook(sharing.after, with_kwargs=True),
     ]
     return sharing
+
+
+def packer_of(model: Any) -> Packer | None:
+    """What plans the batches of a model, if it shares prefixes."""
+    return vars(_backbone(_plain(model))).get("_packer")
 
 
 def set_prefix_sharing(trainer: Trainer, models: Iterable[Any], is_on: bool, has_media: bool = False) -> None:

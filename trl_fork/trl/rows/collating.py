@@ -1,6 +1,7 @@
 """What the trainers' default collators do with rows that may have images or videos."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -83,7 +84,7 @@ def collate_labels(rows: list[dict[str, Any]], options: LabelOptions) -> dict[st
     return batch
 
 
-def collate_pairs(rows: list[dict[str, Any]], options: PairOptions) -> dict[str, Any]:
+def _collate_pairs(rows: list[dict[str, Any]], options: PairOptions) -> dict[str, Any]:
     """Make a batch for DPO."""
     encoder = _encoder(options, None, False, options.assistant_only_loss)
     batcher = Batcher(encoder, options.max_length, options.truncation_mode, options.pad_to_multiple_of)
@@ -92,7 +93,7 @@ def collate_pairs(rows: list[dict[str, Any]], options: PairOptions) -> dict[str,
     return batch | {key: torch.tensor([row[key] for row in rows]) for key in REF_LOGPS if key in rows[0]}
 
 
-def with_images_column(row: Mapping[str, Any], processor: Any) -> dict[str, Any]:
+def _with_images_column(row: Mapping[str, Any], processor: Any) -> dict[str, Any]:
     """Return a copy of a prompt and its completion with all images decoded in `images`, where KTO looks for them."""
     with naming_row(row.get(ROW_INDEX)):
         example = Example.from_row(row, processor, "kto")
@@ -103,3 +104,23 @@ def with_images_column(row: Mapping[str, Any], processor: Any) -> dict[str, Any]
         images = [load_image(source) for source in example.media.images]
     rest = {key: value for key, value in row.items() if key != "image"}
     return rest | {"prompt": example.prompt, "completion": example.answers[0], "images": images}
+
+
+def encodes_pairs(torch_call: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
+    """Decorates DPO's vision collator, whose own code is then left with the models that have prefix attention."""
+
+    @functools.wraps(torch_call)
+    def wrapper(self: PairOptions, examples: list[dict[str, Any]]) -> dict[str, Any]:
+        return torch_call(self, examples) if has_prefix_attention(self.processor) else _collate_pairs(examples, self)
+
+    return wrapper
+
+
+def gathers_images(torch_call: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
+    """Decorates KTO's vision collator, so that it gets a row's images wherever the row has them."""
+
+    @functools.wraps(torch_call)
+    def wrapper(self: _Options, examples: list[dict[str, Any]]) -> dict[str, Any]:
+        return torch_call(self, [_with_images_column(example, self.processor) for example in examples])
+
+    return wrapper

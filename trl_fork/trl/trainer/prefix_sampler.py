@@ -9,6 +9,7 @@ import torch
 import xxhash
 from datasets import Dataset
 from torch.utils.data import Sampler
+from transformers import Trainer
 
 from ..media import MEDIA_COLUMNS, undecoded
 
@@ -45,13 +46,6 @@ def _spelt(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(value) if isinstance(value, bytes) else repr(value)
 
 
-def check_grouping(args: Any, dataset: Any) -> None:
-    if not isinstance(dataset, Dataset) or getattr(args, "packing", False):
-        raise ValueError("`group_by_prefix` reorders the rows of a `Dataset`. It cannot take a stream, or `packing`.")
-    if getattr(args, "train_sampling_strategy", "random") != "random":
-        raise ValueError("`group_by_prefix` sets the order of the rows. Leave `train_sampling_strategy` unset.")
-
-
 class PrefixSampler(Sampler[int]):
     """Gives each row once an epoch. The order depends on the seed and the epoch alone, so a run can be resumed."""
 
@@ -78,3 +72,24 @@ class PrefixSampler(Sampler[int]):
         for number in torch.randperm(len(self.groups), generator=generator).tolist():
             group = self.groups[number]
             yield from (group[place] for place in torch.randperm(len(group), generator=generator).tolist())
+
+
+class GroupingHooks(Trainer):
+    """Adds `group_by_prefix` to a trainer."""
+
+    def get_train_dataloader(self) -> Any:
+        if not self.args.group_by_prefix:
+            return super().get_train_dataloader()
+        if not isinstance(self.train_dataset, Dataset) or getattr(self.args, "packing", False):
+            raise ValueError(
+                "`group_by_prefix` reorders the rows of a `Dataset`. It cannot take a stream, or `packing`."
+            )
+        if getattr(self.args, "train_sampling_strategy", "random") != "random":
+            raise ValueError("`group_by_prefix` sets the order of the rows. Leave `train_sampling_strategy` unset.")
+        return super().get_train_dataloader()
+
+    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+        if not self.args.group_by_prefix:
+            return super()._get_train_sampler(train_dataset)
+        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+        return PrefixSampler(self.train_dataset, seed)

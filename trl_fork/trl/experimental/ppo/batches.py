@@ -136,8 +136,8 @@ def _media_owners(inputs: Mapping[str, Any], config: Any) -> dict[str, Tensor]:
     ids = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -1)
     rows: dict[str, list[int]] = {}
     for item in media_items(inputs, ids.cpu().numpy(), config):
-        for key, value in item.inputs.items():
-            rows.setdefault(key, []).extend([item.row] * len(value))
+        for key, part in item.parts.items():
+            rows.setdefault(key, []).extend([item.row] * (part.stop - part.start))
     # A tensor with blank entries for the rows without media has one entry for each row
     return {key: torch.tensor(owners) for key, owners in rows.items() if len(owners) == len(inputs[key])}
 
