@@ -333,3 +333,9 @@ def test_spaces_after_the_separator_beside_a_quoted_cell(tmp_path, caplog, last,
     path = tmp_path / "spaced.csv"
     path.write_text(f'instruction, input, output\na,"x, z", 007\n{last}\n')
     assert load_data_file(path)[0]["output"] == answer and f"spaces were {fate}" in caplog.text
+
+
+def test_spaces_after_the_separator_are_kept_unless_every_row_has_them(tmp_path, caplog):
+    (tmp_path / "some.csv").write_text("prompt, completion\na, b\nc,d\n")
+    assert [row["completion"] for row in load_data_file(tmp_path / "some.csv")] == [" b", "d"]
+    assert "spaces were kept" in caplog.text

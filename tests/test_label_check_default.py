@@ -164,3 +164,11 @@ def test_neither_a_stateful_collator_nor_a_one_shot_stream_is_disturbed(stream):
         return seen, trainer.model.lm_head.weight.tolist()
 
     assert seen_in_training() == seen_in_training(check_dataset_labels=False)
+
+
+def test_the_remedy_for_a_template_without_a_stop_token_works_in_dpo():
+    tokenizer = merging_tokenizer(template("glm4moe"), "<|endoftext|>")
+    (finding,) = trainer_for("DPO", [PAIR] * 2, tokenizer).check_labels().findings
+    assert finding.code == "eos_not_trained" and "trl.get_training_chat_template(tokenizer)" in finding.message
+    tokenizer.chat_template = trl.get_training_chat_template(tokenizer)
+    assert found(trainer_for("DPO", [PAIR] * 2, tokenizer)) == {}

@@ -18,7 +18,7 @@ from .harness import SMOLLM
 # As trl's defaults are. The `dummy` template adds no text, so both sides train on the same tokens.
 _OPTIONS = (
     "--rlhf_type dpo --tuner_type full --model_type llama --template dummy --torch_dtype float32 --bf16 false "
-    "--fp16 false --use_cpu true --attn_impl sdpa --use_logits_to_keep true --gradient_checkpointing true "
+    "--check_model false --fp16 false --use_cpu true --attn_impl sdpa --use_logits_to_keep true --gradient_checkpointing true "
     "--gradient_accumulation_steps 1 --dataloader_num_workers 0 --logging_steps 1 --save_strategy no --report_to none"
 )
 

@@ -1,6 +1,7 @@
 """Whole steps of `train()` on SmolLM2-135M, with the sampler and the optimizer: the release, and the fork with sharing."""
 
 import argparse
+import os
 import random
 from collections.abc import Callable
 from functools import partial
@@ -123,6 +124,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--swift", type=Path, help="ms-swift's `swift` command, to time DPO with it too")
     options = parser.parse_args()
+    os.environ["MALLOC_ARENA_MAX"] = "1"  # so that the thread that trains allocates as a main thread would
     print_row("case", "stock s", "shared s", "speed ×", "stock MiB", "shared MiB", "ms-swift s", "speed ×")
     for name in options.cases:
         case = CASES[name]

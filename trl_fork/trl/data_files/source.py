@@ -3,6 +3,7 @@
 import gzip
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -94,7 +95,8 @@ class Source:
         self.encoding = self.encoding or self._guess_encoding()
         try:
             with self.open("rt", encoding=self.encoding, newline="" if chunk_size is None else None) as file:
-                pieces = iter(lambda: file.read(chunk_size) if chunk_size else file.readline(MAX_ROW + 2), "")
+                read = partial(file.read, chunk_size) if chunk_size else partial(file.readline, MAX_ROW + 2)
+                pieces = iter(read, "")
                 yield next(pieces, "").lstrip("\ufeff")
                 yield from pieces
         except LookupError as error:

@@ -13,6 +13,7 @@ from .source import MAX_COLUMNS, MAX_ROW, DataFileError, Record, Source, format_
 
 Cells = tuple[int, list[str]]  # a record, with the line on which it starts
 HEADER_SEARCH = 50  # records
+_BLANK = " \t\r\n\xa0\x1a"
 _SEPARATORS = ",;\t|"
 
 
@@ -33,7 +34,7 @@ def _records(source: Source, **dialect: Any) -> Iterator[Cells]:
     reader = csv.reader(lines(), **dialect)
     try:
         for cells in reader:
-            if any(cell.strip(" \t\r\n\xa0\x1a") for cell in cells[:1]) or "".join(cells).strip(" \t\r\n\xa0\x1a"):
+            if (cells and cells[0].strip(_BLANK)) or "".join(cells).strip(_BLANK):
                 yield line, cells
             line, size = reader.line_num + 1, 0
     except csv.Error as error:
@@ -118,17 +119,15 @@ def rows_under(source: Source, columns: Columns, header: Cells, records: Iterabl
     width = max(index for index, name in enumerate(names) if name) + 1
     unnamed = [index for index, name in enumerate(names) if not name]
     for line, cells in records:
-        if line < header_line:
+        may_be_header = len(cells[0]) < 40 and columns.name(cells[0]) == known[0]
+        if line > header_line and len(cells) == width and not (unnamed or may_be_header):
+            yield line, dict(zip(names, cells)), sum(map(len, cells))  # noqa: B905, since `strict` is slow
+        elif line < header_line:
             if not re.fullmatch("sep=.?", cells[0].strip()):
                 source.note(f"skipped line {line}, above the header, as a title: {' '.join(cells)[:80]!r}.")
         elif line == header_line or (len(names) > 1 and cells == ["```"]):
             continue
-        elif (
-            len(cells[0]) < 40
-            and len(names) > 1
-            and columns.name(cells[0]) == known[0]
-            and ([columns.name(cell) for cell in cells] == known)
-        ):
+        elif may_be_header and len(names) > 1 and [columns.name(cell) for cell in cells] == known:
             source.note("skipped the lines that repeat the header.")
         elif len(cells) > width and any(cell.strip() for cell in cells[width:]):
             raise source.error(
@@ -157,9 +156,10 @@ def read_table(source: Source, columns: Columns) -> Iterator[Record]:
     rows = (cells for line, cells in _records(source, **dialect, strict=False) if line >= header[0])
     is_spaced = (any(cell.startswith(" ") for cell in cells[1:]) for cells in rows if len(cells) > 1)
     if len(header[1]) > 1 and next(is_spaced, False):
-        if all(is_spaced):
+        kinds = set(is_spaced)
+        if False not in kinds:
             source.note("every row has a space after the separator, so those spaces were dropped.")
             dialect["skipinitialspace"] = True
-        else:
+        elif True in kinds:
             source.note("the header has a space after the separator, but not every row has, so spaces were kept.")
     return rows_under(source, columns, header, _records(source, **dialect))

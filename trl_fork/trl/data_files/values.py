@@ -173,7 +173,11 @@ def clean(source: Source, name: str, role: str | None, value: Any, is_required: 
 def _is_text(values: list[Any], is_required: bool) -> bool:
     if set(map(type, values)) != {str} or (is_required and (not all(values) or any(map(str.isspace, values)))):
         return False
-    return not any(map(_SURROGATE.search, (value for value in values if not value.isascii())))
+    try:
+        "".join(values).encode()
+    except UnicodeEncodeError:  # half of a character
+        return False
+    return True
 
 
 def is_clean(role: str | None, values: list[Any], is_required: bool) -> bool:

@@ -93,11 +93,17 @@ def sequences_of(batch: Mapping[str, Any], rows: list[Any], subject: Subject) ->
     return result
 
 
+def _with_arrays(row: Mapping[str, Any]) -> dict[str, Any]:
+    """torch makes a tensor of an array several times faster than of a list."""
+    return {**row, **{key: np.asarray(row[key]) for key in ("input_ids", "labels") if isinstance(row.get(key), list)}}
+
+
 def collate(subject: Subject, rows: list[Any]) -> list[Sequence]:
     """Return all the sequences that the collator makes of `rows`, which are not modified."""
     if (columns := subject.columns) is not None:
         rows = [{key: row[key] for key in columns if key in row} if isinstance(row, dict) else row for row in rows]
-    return sequences_of(subject.collator(rows if subject.is_builtin else copy.deepcopy(rows)), rows, subject)
+    given = list(map(_with_arrays, rows)) if subject.is_builtin else copy.deepcopy(rows)
+    return sequences_of(subject.collator(given), rows, subject)
 
 
 def by_row(sequences: list[Sequence], count: int, subject: Subject) -> list[list[Sequence]] | None:

@@ -136,11 +136,11 @@ class Scan:
                 self.stop_positions.update(filter(None, [self.token_rules.last_stop(sequence)]))
 
     def _inspect_text(self, row: Row, ids: list[Any], sequences: list[Sequence]) -> None:
-        lists = [item.tolist() if hasattr(item, "tolist") else item for item in ids]
-        is_readable = all(0 <= min(item, default=0) and max(item, default=0) < 2**31 for item in lists)
+        arrays = [np.asarray(item, dtype=int) for item in ids]
+        is_readable = not any(np.count_nonzero(array >> 31) for array in arrays)  # none is negative, or huge
         if not (is_readable and isinstance(row.whole, Mapping)):
             return
-        for fault in self.text_rules(row.whole, lists, sequences):
+        for fault in self.text_rules(row.whole, arrays, sequences):
             self._record(row.number, fault, ids[0])
 
     def inspect(self, row: Row, sequences: list[Sequence]) -> None:

@@ -130,8 +130,8 @@ class TextRules:
             whole = trained = texts[number]
             if sequences and len(sequences[number].ids) == len(ids[number]) and self.subject.is_builtin:
                 labels = sequences[number].labels
-                targets = labels[labels != -100].tolist()
-                trained = Decoded(targets, self.tokenizer) if targets else whole
+                targets = labels[labels != -100]
+                trained = Decoded(targets, self.tokenizer) if len(targets) else whole
             if self.is_own:
                 yield from self._conserved(example, answer, whole, trained)
         if self.is_own:

@@ -12,6 +12,12 @@ from .subject import Subject
 
 
 _TAIL = 8  # how many tokens a template may put after the stop token
+_STOP_REMEDIES = {
+    "sft": "set `eos_token` to the token that ends a turn. If the chat template has none, `assistant_only_loss=True` "
+    "swaps in trl's training template, where there is one.",
+    "dpo": "give the tokenizer a chat template that ends a turn with one, such as that of "
+    "`trl.get_training_chat_template(tokenizer)`.",
+}
 
 
 def _goes_on(row: Mapping[str, Any]) -> bool:
@@ -191,9 +197,6 @@ class TokenRules:
                 cause += "Include it in the mask, or in the chat template's `{% generation %}` block."
         else:
             names = ", ".join(repr(self.tokenizer.decode([stop])) for stop in self.stops)
-            cause = (
-                f"the tokens do not end in one that generation stops on ({names}). Append one, or set `eos_token` to "
-                "the token that ends a turn. If the chat template has none, `assistant_only_loss=True` swaps in "
-                "trl's training template, where there is one."
-            )
+            cause = f"the tokens do not end in one that generation stops on ({names}). Append one, or "
+            cause += _STOP_REMEDIES[self.subject.task]
         yield Fault("eos_not_trained", cause)

@@ -85,10 +85,11 @@ def _column(row: Mapping[str, Any], kind: str) -> list[Any]:
 
 def has_media(row: Mapping[str, Any]) -> bool:
     """Whether the row has an image, a video or audio, or a part of a message that stands for one."""
-    for value in (row.get(column) for column in MEDIA_COLUMNS):
+    for value in (row[column] for column in MEDIA_COLUMNS if column in row):
         if any(item is not None for item in (value if isinstance(value, list | tuple) else [value])):
             return True
-    return any(part.get("type") in _PART_KINDS for column in CHAT_COLUMNS for part in _parts(row.get(column)))
+    chats = [row[column] for column in CHAT_COLUMNS if column in row]
+    return any(part.get("type") in _PART_KINDS for chat in chats for part in _parts(chat))
 
 
 def _source(part: dict[str, Any]) -> Any:
