@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import peft
 import torch
 import transformers
 from datasets import Dataset
@@ -27,7 +28,7 @@ def parity(completion_ids, **kwargs):
     return [float(sum(ids) % 2) for ids in completion_ids]
 
 
-def build(engine_options, task, model, output, has_images=False, qlora=False, reward_model=None, **kwargs):
+def build(engine_options, task, model, output, has_images=False, qlora=False, lora=False, reward_model=None, **kwargs):
     options = {"output_dir": output, "max_steps": 2, "per_device_train_batch_size": 1, "per_device_eval_batch_size": 1}
     options |= {
         "optim": "sgd",
@@ -41,11 +42,11 @@ def build(engine_options, task, model, output, has_images=False, qlora=False, re
     dataset, more = Dataset.from_list(rows(has_images)), {}
     if qlora:
         import bitsandbytes
-        import peft
 
         bitsandbytes.nn.modules.has_avx512bf16 = lambda: False  # there it repacks for inference, and stops learning
         quantization = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.float32)
         options["model_init_kwargs"] = {"quantization_config": quantization, "device_map": {"": "cpu"}}
+    if qlora or lora:
         more["peft_config"] = peft.LoraConfig(target_modules=["q_proj", "v_proj"])
     if task == "ppo":
         options |= {"response_length": 4, "num_ppo_epochs": 2, "num_sample_generations": 0, "stop_token": "eos"}

@@ -74,19 +74,22 @@ class RankError(Exception):
     """A process failed, or none finished in time."""
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 def launch(engine, function, deepspeed_config=None, **kwargs):
     """Call `function(training_arguments, **kwargs)` in each process, and return what the first returns."""
     size = 1 if engine == "single" else 2
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     environment = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
     if size > 1:
         environment |= {
             "WORLD_SIZE": "2",
             "LOCAL_WORLD_SIZE": "2",
             "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(port),
+            "MASTER_PORT": str(free_port()),
         }
     with tempfile.TemporaryDirectory() as folder:
         arguments = (environment, engine, deepspeed_config or {}, folder, function, kwargs)

@@ -4,13 +4,14 @@ import functools
 import tempfile
 from pathlib import Path
 
+import peft
 import pytest
 import safetensors.torch
 import torch
 import transformers
 from transformers import AutoModelForSequenceClassification
 
-from ..tiny_checkpoints import TRANSFORMERS_4, checkpoint
+from ..tiny_checkpoints import TRANSFORMERS_4, checkpoint, load
 from . import cases
 from .launch import RankError, launch
 
@@ -28,6 +29,17 @@ def reward_model():
     torch.manual_seed(0)
     folder = f"{_ROOT.name}/reward"
     AutoModelForSequenceClassification.from_pretrained(checkpoint(), num_labels=1).save_pretrained(folder)
+    return folder
+
+
+@functools.cache
+def earlier_adapter():
+    torch.manual_seed(0)
+    folder = f"{_ROOT.name}/adapter"
+    model, tokenizer = load()
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+    peft.get_peft_model(model, config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return folder
 
 
@@ -99,6 +111,16 @@ def test_qlora(task):
     else:
         assert_same_weights(ddp, run("single", task, qlora=True, per_device_train_batch_size=2))
     assert_same_weights(run_anew("ddp", task, qlora=True, resume=f"{ddp['output']}/checkpoint-1"), ddp)
+
+
+@pytest.mark.parametrize("task", ["dpo", "reward", "ppo"])
+@pytest.mark.parametrize("engine", SHARDED)
+def test_a_new_lora_trains_on_top_of_an_earlier_one(engine, task):
+    sharded, ddp = (run(name, task, model=earlier_adapter(), lora=True) for name in (engine, "ddp"))
+    assert_same_weights(sharded, ddp)
+    earlier, stacked = weights(earlier_adapter()), weights(sharded["output"])
+    for key in [key for key in earlier if "lora_A" in key]:
+        assert torch.equal(stacked[key][:2], earlier[key])
 
 
 @pytest.mark.parametrize("engine", ["ddp", *SHARDED])
