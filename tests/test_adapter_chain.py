@@ -1,5 +1,6 @@
 """Each stage goes on from the adapter of the one before, and what it saves loads as the model that it trained."""
 
+import json
 import math
 
 import pytest
@@ -127,3 +128,42 @@ def test_merge(first_stage, tmp_path, name, kind, capsys):
     torch.testing.assert_close(logits(kind.from_pretrained(tmp_path)), logits(trainer.model), atol=1e-4, rtol=1e-4)
     assert AutoTokenizer.from_pretrained(tmp_path).chat_template.endswith("{# of the first stage #}")
     assert main(command) == 1 and "is not empty" in capsys.readouterr().err
+
+
+def adapter_folder(folder, config):
+    peft.get_peft_model(load()[0], config).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    "change, cause",
+    [
+        ({"target_modules": ["v_proj", "k_proj"]}, "does not fit LlamaForCausalLM"),
+        ({"task_type": "SEQ_CLS"}, "adapter of a reward model"),
+        ({"base_model_name_or_path": "no/such/folder"}, "which is not found"),
+    ],
+)
+def test_an_adapter_folder_that_cannot_be_trained_on(change, cause, tmp_path):
+    path = tmp_path / "adapter_config.json"
+    adapter_folder(tmp_path, new_lora())
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(ValueError, match=cause):
+        trainer_for("SFT", str(tmp_path))
+
+
+def test_an_adapter_folder_without_peft(first_stage, monkeypatch):
+    monkeypatch.setattr("trl.adapters.loading.is_peft_available", lambda: False)
+    with pytest.raises(ImportError, match="pip install peft"):
+        trainer_for("SFT", first_stage[0])
+
+
+def test_a_lora_on_embeddings_is_not_stacked(tmp_path):
+    with pytest.raises(ValueError, match="embed_tokens` cannot be stacked"):
+        trainer_for("SFT", adapter_folder(tmp_path, new_lora(target_modules=["embed_tokens"])), new_lora())
+
+
+def test_merging_what_cannot_be_merged(tmp_path, capsys):
+    virtual = adapter_folder(tmp_path / "a", peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    for folder, cause in ((checkpoint(), "holds no adapter"), (virtual, "holds virtual tokens")):
+        assert main(["merge", "--model_name_or_path", folder, "--output_dir", str(tmp_path / "merged")]) == 1
+        assert cause in capsys.readouterr().err

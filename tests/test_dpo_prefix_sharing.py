@@ -351,14 +351,14 @@ def test_generation_and_saving_are_unaffected(tmp_path):
 @pytest.mark.parametrize(
     "model_type, config, options, message",
     [
-        ("lfm2", {"layer_types": ("conv", "full_attention")}, {}, "conv"),
+        ("lfm2", {"layer_types": ("conv", "full_attention")}, {}, "it has ..conv.. layers"),
         (
             "olmoe",
             {"num_experts": 2, "num_experts_per_tok": 1, "sliding_window": 64},
             {},
             "trial pair|fails on a packed row",
         ),
-        ("bloom", {}, {}, "attention"),
+        ("bloom", {}, {}, "takes no `position_ids`"),
         ("llama", {}, {"neftune_noise_alpha": 5.0}, "NEFTune"),
     ],
 )

@@ -154,3 +154,15 @@ def test_default_collator_delivers_every_patch(model_type):
         for r, pictures in zip(ROWS, images, strict=True)
     ]
     assert trainer.compute_ref_log_probs(trainer.model, batch)[0].tolist() == pytest.approx(expected, abs=1e-2)
+
+
+@pytest.mark.parametrize("is_list", [True, False])
+def test_a_collator_that_returns_a_list_or_drops_the_precomputed_reference(is_list):
+    def collate(rows):
+        ids = torch.tensor([[10, 11, 20]] * len(rows) + [[10, 11, 30]] * len(rows))
+        batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "completion_mask": (ids > 11).long()}
+        return list(batch.values()) if is_list else batch
+
+    args = DPOConfig(**arguments(dataset_kwargs=SKIP, precompute_ref_log_probs=not is_list, max_steps=1))
+    with pytest.raises(ValueError, match="returned a `list`" if is_list else "must also return the rows'"):
+        DPOTrainer(checkpoint(), None, args, collate, Dataset.from_list(TOKENS)).train()

@@ -6,7 +6,7 @@ from datasets import Dataset
 
 import trl
 
-from .tiny_checkpoints import arguments, assistant, checkpoint, image, load, user
+from .tiny_checkpoints import TRANSFORMERS_4, arguments, assistant, checkpoint, image, load, user
 
 
 def rows_for(name, form):
@@ -69,3 +69,9 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
 def test_a_stream_is_refused():
     with pytest.raises(ValueError, match="cannot take a stream"):
         trainer_for(dataset=rows_for("SFT", "explicit").to_iterable_dataset(), max_steps=1).train()
+
+
+@pytest.mark.skipif(TRANSFORMERS_4, reason="It has no `train_sampling_strategy`")
+def test_another_order_of_the_rows_is_refused():
+    with pytest.raises(ValueError, match="Leave `train_sampling_strategy` unset"):
+        trainer_for(train_sampling_strategy="sequential").train()

@@ -49,3 +49,11 @@ def test_stop_tokens_include_the_tokenizers_eos():
     model, tokenizer = load()
     model.generation_config.eos_token_id = [9, 8]
     assert stop_token_ids(model, tokenizer) == [tokenizer.eos_token_id, 9, 8]
+
+
+def test_qwen_vl_does_not_generate_on_a_transformers_that_pads_it_wrongly(monkeypatch):
+    model = load("qwen2_vl")[0]
+    trainer = Trainer(model, TrainingArguments(**arguments()))
+    monkeypatch.setattr("trl.trainer.isolation.transformers.__version__", "4.56.2")
+    with pytest.raises(ImportError, match="Before 4.57"), generating(trainer, model, GenerationConfig()):
+        pass

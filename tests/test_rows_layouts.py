@@ -329,3 +329,11 @@ def test_the_reward_trainer_names_the_rows_that_it_drops(caplog):
     rows = [{"prompt": "x" * size, "chosen": "a", "rejected": "b"} for size in (2, 30, 3)]
     assert len(trainer_for("reward", rows, max_length=10).train_dataset) == 2
     assert "Dropped 1 of 3 rows of the train dataset (rows 1)" in caplog.text and "has 33 tokens" in caplog.text
+
+
+def test_one_line_says_how_a_foreign_layout_was_read(caplog):
+    read(Dataset.from_list([SINGLE]), "sft")
+    read(Dataset.from_list([{"query": Q, "response": YES}] * 2), "sft")
+    assert [record.message for record in caplog.records if record.name.startswith("trl.rows")] == [
+        "Read ['query', 'response'] of the given dataset as a conversation in ['prompt', 'completion']."
+    ]

@@ -275,3 +275,26 @@ if __name__ == "__main__":
     trainer.train()
     assert logged(trainer, "eval_exact_match") == [0.2]
     assert len(trainer.predict(Dataset.from_list(ROWS[:1])).predictions) == 1  # one process has nothing to do
+
+
+def generation_mean_length(predictions, references):
+    return 1.0
+
+
+@pytest.mark.parametrize(
+    "options, cause",
+    [
+        ({"generation_metrics": [generation_mean_length]}, "Two metrics are named"),
+        ({"generation_metrics": [lambda predictions, references: "good"]}, "returned 'good'"),
+        ({"generation_max_samples": 0}, "must be at least 1"),
+        ({"trainer_kwargs": {"preprocess_logits_for_metrics": lambda logits, labels: logits}}, "there are no logits"),
+    ],
+)
+def test_options_that_cannot_give_a_score(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        trainer_for(**options).evaluate()
+
+
+def test_predicting_for_no_rows():
+    with pytest.raises(ValueError, match="nothing to generate from"):
+        trainer_for().predict(Dataset.from_list(ROWS).select([]))

@@ -5,6 +5,7 @@ import sys
 from importlib.resources import files
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from datasets import Dataset
@@ -272,3 +273,60 @@ if __name__ == "__main__":
     with pytest.raises(LabelCheckError):
         trainer_for([{"input_ids": [1, 20, 21]}], check_dataset_labels=True).train()
     sys.stdout.write("<stopped>")
+
+
+@pytest.mark.parametrize(
+    "code, spoil",
+    [("labels_misaligned", lambda labels: labels[:, 1:]), ("no_trained_tokens", lambda labels: labels * 0 - 100)],
+)
+def test_a_collator_that_spoils_the_labels(code, spoil):
+    def collate(rows):
+        ids = torch.tensor([row["input_ids"] for row in rows])
+        return {"input_ids": ids, "labels": spoil(ids)}
+
+    assert found(trainer_for([TOKENS], trainer_kwargs={"data_collator": collate})) == {code: [0]}
+
+
+def test_text_that_a_collator_loses():
+    tokenizer = load()[1]
+
+    def collate(rows):
+        texts = [row["prompt"] + row["completion"].replace("Oak", "") + EOS for row in rows]
+        batch = tokenizer(texts, padding=True, return_tensors="pt")
+        return {**batch, "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
+
+    rows = [{"prompt": "Tree?", "completion": completion} for completion in (" Elm.", " An Oak tree.")]
+    options = SKIP | {"remove_unused_columns": False, "completion_only_loss": False}
+    assert found(trainer_for(rows, trainer_kwargs={"data_collator": collate}, **options)) == {"content_lost": [1]}
+
+
+def test_a_collator_that_fails_is_reported_with_the_row():
+    def collate(rows):
+        ids = torch.tensor([row["input_ids"] for row in rows])
+        assert 77 not in ids, "unlucky"
+        return {"input_ids": ids, "labels": ids}
+
+    trainer = trainer_for(
+        [TOKENS, TOKENS | {"input_ids": [1, 77, 21, 22, 3]}], trainer_kwargs={"data_collator": collate}
+    )
+    with pytest.raises(ValueError, match="fails on row 1 of the train dataset: unlucky"):
+        trainer.check_labels()
+
+
+def test_text_that_becomes_the_unknown_token():
+    tokenizer = load()[1]
+    tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.Replace("\N{DECIDUOUS TREE}", "~")
+    tokenizer.unk_token = "~"
+    rows = [{"prompt": "Tree?", "completion": completion} for completion in (" Elm.", " Elm \N{DECIDUOUS TREE}")]
+    (finding,) = trainer_for(rows, tokenizer=tokenizer).check_labels().findings
+    assert (finding.code, finding.rows) == ("content_lost", [1]) and "has no token for" in finding.message
+
+
+def test_asking_for_what_cannot_be_checked():
+    with pytest.raises(ValueError, match="must be at least 1"):
+        trainer_for(PLAIN, check_labels_max_rows=0)
+    trainer = trainer_for(PLAIN)
+    with pytest.raises(ValueError, match="no dataset named 'eval'"):
+        trainer.check_labels("eval")
+    with pytest.raises(ValueError, match="one dataset at a time"):
+        trainer.check_labels({"a": trainer.train_dataset})

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import peft
+import pytest
 import torch
 import transformers
 from datasets import Dataset
@@ -82,3 +83,19 @@ def train(engine_options, output, resume=None, evaluate_first=False, **kwargs):
     files = sorted(Path(output).glob("generations/*.jsonl"))[-1:]
     predictions = [json.loads(line)["prediction"] for path in files for line in path.read_text().splitlines()]
     return {"log": trainer.state.log_history, "metrics": metrics, "before": before, "predictions": predictions}
+
+
+def generate_badly(engine_options, **kwargs):
+    """Return the error of predicting before the model is sharded, and that of a `generate` that fails."""
+
+    def fail(*args, **kwargs):
+        raise RuntimeError("out of luck")
+
+    trainer = build(engine_options, "sft", **kwargs)
+    with pytest.raises(ValueError) as refusal:
+        trainer.predict(Dataset.from_list([{"prompt": "Why?"}]))
+    trainer.train()
+    trainer.model.generate = fail
+    with pytest.raises(RuntimeError) as failure:
+        trainer.evaluate()
+    return str(refusal.value), str(failure.value)

@@ -159,3 +159,23 @@ def test_ppo_saves_whole_weights_when_zero3_does_not_gather():
 def test_ppo_refuses_fsdp1():
     with pytest.raises(RankError, match="PPO needs FSDP2"):
         run("fsdp1", "ppo")
+
+
+@pytest.mark.parametrize(
+    "options, cause",
+    [
+        ({"deepspeed_config": {"scheduler": {"type": "WarmupLR"}}}, "PPO's schedule counts updates"),
+        ({"use_transformers_continuous_batching": True}, "does not go with DeepSpeed"),
+    ],
+)
+def test_what_ppo_refuses_under_deepspeed(options, cause):
+    with pytest.raises(RankError, match=cause):
+        run_anew("zero2", "ppo", **options)
+
+
+def test_generating_under_an_engine():
+    refusal, failure = launch(
+        "zero2", cases.generate_badly, model=checkpoint(), output=tempfile.mkdtemp(dir=_ROOT.name)
+    )
+    assert "call `train` or `evaluate` before `predict`" in refusal
+    assert failure == "out of luck"

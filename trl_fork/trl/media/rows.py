@@ -107,6 +107,11 @@ def has_unlisted_media(row: Mapping[str, Any]) -> bool:
     return any(part["type"] != "image" or _source(part) is not None for part in parts) or bool(_column(row, "video"))
 
 
+def has_video(row: Mapping[str, Any]) -> bool:
+    parts = [part for column in CHAT_COLUMNS for part in _parts(row.get(column))]
+    return any(_PART_KINDS.get(str(part.get("type"))) == "video" for part in parts) or bool(_column(row, "video"))
+
+
 def _take_source(part: dict[str, Any], given: list[Any]) -> Any:
     """Leave `part` as a bare placeholder, and return what it stands for."""
     source = part.pop("source") if "source" in part else given.pop(0)

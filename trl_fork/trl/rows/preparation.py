@@ -19,6 +19,7 @@ from ..media import (
     with_row_index,
 )
 from ..media.lockstep import keep_in_step
+from ..media.rows import has_video
 from ..trainer.utils import global_then_local_main_first
 from .collating import PAIR_IDS, PAIR_MASKS, REF_LOGPS, has_prefix_attention
 from .encoding import Encoder
@@ -196,7 +197,10 @@ class Preparer:
             return {key: self.read(item, key) for key, item in dataset.items()}
         if self.is_skipped or (self.is_vision and not self.encodes) or not is_readable(dataset):
             return dataset
-        return self.reading(dataset, name).announced()
+        dataset = self.reading(dataset, name).announced()
+        if self.task == "kto" and not self.gets_all:
+            return refuse_media(dataset, name, "KTO reads no video: pass its frames as `images`.", has_video)
+        return dataset
 
     def survey(self, dataset: Any) -> Mapping[str, Any]:
         """Find out whether the train dataset has media, and return its first row as it will be read."""
