@@ -298,3 +298,8 @@ def test_options_that_cannot_give_a_score(options, cause):
 def test_predicting_for_no_rows():
     with pytest.raises(ValueError, match="nothing to generate from"):
         trainer_for().predict(Dataset.from_list(ROWS).select([]))
+
+
+def test_predicting_from_an_image_with_a_text_model():
+    with pytest.raises(ValueError, match="Row 0 .*the model takes only text"):
+        trainer_for().predict(Dataset.from_list([{"prompt": user("?"), "image": image()}]))

@@ -40,6 +40,7 @@ def test_ppo_trains_and_saves_a_whole_model(launcher, tmp_path):
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).with_name("on_cpu")), "CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr[-6000:]
+    assert "a model is loaded again" in result.stderr, "the critic starts from the reward model"
 
     saved = tmp_path / "out" / "checkpoint-2"
     assert len(list(saved.glob("global_step*/*zero_pp_rank_*_model_states.pt"))) == 2, "a shard for each process"
