@@ -15,6 +15,7 @@ from trl.generation_eval.metrics import bleu, chrf, exact_match, rouge_l
 from .tiny_checkpoints import (
     EOS,
     IMAGE,
+    TRANSFORMERS_4,
     VISION_MODELS,
     arguments,
     assistant,
@@ -130,7 +131,8 @@ def test_a_reasoning_template_gets_its_inference_prompt():
     tokenizer.chat_template = (files("trl") / "chat_templates/qwen3_thinking_2507.jinja").read_text(encoding="utf-8")
     trainer = trainer_for([{"messages": user("Hi") + assistant("Yo")}], trainer_kwargs={"processing_class": tokenizer})
     trainer.evaluate()
-    assert written(trainer, key="reasoning") == expected_text([chat_prompt("Hi") + "<think>\n"])
+    key = "prediction" if TRANSFORMERS_4 else "reasoning"  # it takes a response schema to know unfinished reasoning
+    assert written(trainer, key=key) == expected_text([chat_prompt("Hi") + "<think>\n"])
 
 
 @pytest.mark.parametrize("model_type", VISION_MODELS)
