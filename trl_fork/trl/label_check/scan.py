@@ -201,7 +201,9 @@ class Scan:
         rows = Rows(self.prepared, self.subject, self.args.check_labels_max_rows)
         total = None if is_stream(rows.source) else rows.total
         progress = tqdm(iter(rows), f"Checking {self.name} labels", total, delay=2, disable=not show_progress)
-        for batch in batches(progress, self.batch_size):
+        # trl's own collators treat a row of tokens the same in any batch, and are quickest at about this size
+        is_any_size = self.subject.is_builtin and self.prepared.mode is Mode.TOKENIZED
+        for batch in batches(progress, 32 if is_any_size else self.batch_size):
             self.add(batch)
         if self.prepared.is_packed and "labels_misaligned" not in self.findings:
             self._count_packed(rows)
