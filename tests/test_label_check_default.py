@@ -12,8 +12,8 @@ from datasets import Dataset, IterableDataset
 import trl
 from trl.label_check import LabelCheckError
 
-from .tiny_checkpoints import EOS, arguments, assistant, checkpoint, image, load, user
-from .tiny_families import merging_tokenizer, template
+from .tiny_checkpoints import EOS, TRANSFORMERS_4, arguments, assistant, checkpoint, image, load, user
+from .tiny_families import family_checkpoint, merging_tokenizer, template
 
 
 CALL = {"type": "function", "function": {"name": "dim", "arguments": {"room": "hall"}}}
@@ -172,3 +172,12 @@ def test_the_remedy_for_a_template_without_a_stop_token_works_in_dpo():
     assert finding.code == "eos_not_trained" and "trl.get_training_chat_template(tokenizer)" in finding.message
     tokenizer.chat_template = trl.get_training_chat_template(tokenizer)
     assert found(trainer_for("DPO", [PAIR] * 2, tokenizer)) == {}
+
+
+@pytest.mark.skipif(TRANSFORMERS_4, reason="The checkpoints are built with the classes of transformers 5")
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "llava_next", "smolvlm"])
+def test_a_clean_conversation_with_images_in_two_turns_has_no_finding(family):
+    messages = user("<image>What is it?") + assistant("A cat.") + user("<image>And this?") + assistant("A dog.")
+    dataset = Dataset.from_list([{"messages": messages, "images": [image(), image(seed=1)]}])
+    args = trl.SFTConfig(**arguments(max_length=None))
+    assert found(trl.SFTTrainer(family_checkpoint(family), args, train_dataset=dataset)) == {}

@@ -129,7 +129,6 @@ def test_labels_of_a_conversation_with_images_in_two_turns(family, assistant_onl
     assert trainer.model.config.image_token_id not in labels
     assert all(answer in processor.decode(labels) for answer in ANSWERS)
     assert processor.decode(labels).count(QUESTION) == (0 if assistant_only else 2)
-    assert trainer.check_labels().findings == []
 
 
 @pytest.mark.parametrize("task", ["sft", "dpo"])
