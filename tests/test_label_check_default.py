@@ -2,6 +2,7 @@
 
 import re
 import threading
+from pathlib import Path
 
 import datasets
 import pytest
@@ -181,3 +182,9 @@ def test_a_clean_conversation_with_images_in_two_turns_has_no_finding(family):
     dataset = Dataset.from_list([{"messages": messages, "images": [image(), image(seed=1)]}])
     args = trl.SFTConfig(**arguments(max_length=None))
     assert found(trl.SFTTrainer(family_checkpoint(family), args, train_dataset=dataset)) == {}
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_the_check_of_clean_rows_raises_no_python_warning(name, recwarn):
+    assert found(trainer_for(name, [ROWS[name]])) == {}
+    assert [str(warning.message) for warning in recwarn if Path(warning.filename).parent.name == "label_check"] == []

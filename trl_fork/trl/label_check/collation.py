@@ -47,7 +47,7 @@ def _split_batch(batch: Mapping[str, Any], task: str) -> list[Sequence]:
     elif "shift_labels" in batch:
         labels = np.roll(np.asarray(batch["shift_labels"]), 1, axis=1)
     else:
-        labels = np.array(batch["labels"]) if "labels" in batch else np.full_like(ids, -100)
+        labels = np.asarray(batch["labels"]).copy() if "labels" in batch else np.full_like(ids, -100)
     mask = np.asarray(batch["attention_mask"]) != 0 if "attention_mask" in batch else None
     if labels.shape != ids.shape:
         problem = f"the collator returns labels of shape {labels.shape} for input_ids of shape {ids.shape}"
