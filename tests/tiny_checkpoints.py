@@ -183,8 +183,9 @@ def logged(trainer, key):
     return [entry[key] for entry in trainer.state.log_history if key in entry]
 
 
-def run_two_processes(module, *args):
-    """Run the test module `module` as a script, in two CPU processes."""
+def run_two_processes(file, *args):
+    """Run the test module in `file` as a script, in two CPU processes."""
+    module = ".".join(Path(file).with_suffix("").parts[-3:])
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     result = subprocess.run(

@@ -1,7 +1,11 @@
 """Show users' text as text."""
 
+import logging
+import os
 import re
 
+
+logger = logging.getLogger("trl.rows")
 
 # Control characters, line separators, the marks that reverse the direction of text, and halves of characters
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -10,3 +14,9 @@ _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\
 def escape(text: str, as_json: bool = False) -> str:
     """Write what would act on a terminal, or break a line, as Python's escapes or as JSON's."""
     return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}" if as_json else repr(match[0])[1:-1], text)
+
+
+def warn(text: str) -> None:
+    """Log a warning once in a distributed run, also where there is no trainer yet."""
+    if os.environ.get("RANK", "0") == "0":
+        logger.warning(escape(text))

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
-from ..rows.layouts import CHATS
+from ..rows import Task
+from ..rows.reading.layouts import CHATS
 from .columns import Columns
 from .records import read_json, read_parquet
 from .schema import depth_of
@@ -81,7 +82,7 @@ class Batches:
     def _is_left_out(self, source: Source, name: str, values: list[Any]) -> bool:
         """Whether the trainer would act on a column that is not trained on."""
         role = self.roles.get(name)
-        if self.columns.reader.task != "sft" or role in self.layout or self.layout == ("input_ids",):
+        if self.columns.reader.task is not Task.SFT or role in self.layout or self.layout == ("input_ids",):
             return False
         is_class = role == "labels" and not any(isinstance(value, list) or "[" in str(value) for value in values)
         is_rival = role in ("text", "messages", "chosen", "rejected") and self.layout[0] in ("prompt", *CHATS)

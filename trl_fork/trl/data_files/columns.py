@@ -6,7 +6,7 @@ from functools import cached_property
 
 from ..media import MEDIA_COLUMNS
 from ..rows import Reader
-from ..rows.layouts import CHATS, TOKENS, UnknownLayout, best_layout, known_layouts, known_names
+from ..rows.reading.layouts import CHATS, TOKENS, UnknownLayout, best_layout, known_layouts, known_names
 
 
 TOKEN_COLUMNS = (*TOKENS, "labels", "completion_mask", "assistant_masks")

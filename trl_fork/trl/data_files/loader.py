@@ -17,8 +17,8 @@ from datasets.fingerprint import Hasher
 from datasets.table import MemoryMappedTable, table_cast
 
 from .. import __version__
-from ..rows import Reader
-from ..rows.reading import warn
+from ..escaping import warn
+from ..rows import Reader, Task
 from .batches import READERS, Batches
 from .columns import Columns
 from .schema import Shape, features_for, stored, widen
@@ -40,7 +40,7 @@ def is_data_file(name: str) -> bool:
 
 def has_layout(name: str, task: str, encoding: str | None) -> bool:
     """Whether the first row of a file has columns that `task` trains on."""
-    columns, sources = Columns(Reader(task)), [Source(path, encoding) for path in _paths(name)]
+    columns, sources = Columns(Reader(Task(task))), [Source(path, encoding) for path in _paths(name)]
     try:
         return columns.layout(next(READERS[format_of(sources[0].path)](sources[0], columns))[1]) is not None
     except (LookupError, StopIteration, ValueError):
@@ -138,7 +138,10 @@ def load_data_file(
     Raises:
         [`DataFileError`]: With the file, the line, and what was expected there.
     """
-    known, sources = Columns(Reader(task, columns, text_field)), [Source(item, encoding) for item in _paths(path)]
+    known, sources = (
+        Columns(Reader(Task(task), columns, text_field)),
+        [Source(item, encoding) for item in _paths(path)],
+    )
     if not sources:
         raise Source(Path(path)).error(None, f"there is no such file (the working folder is {Path.cwd()}).")
     for source in sources:

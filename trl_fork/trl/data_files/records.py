@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from datasets import ClassLabel, Dataset, DatasetInfo, Features
 
 from ..media import undecoded
-from ..rows.layouts import CHATS, LABELS
+from ..rows.reading.layouts import CHATS, LABELS
 from .columns import Columns
 from .source import MAX_DEPTH, MAX_ROW, Record, Source
 from .values import Number

@@ -8,8 +8,8 @@ from itertools import chain
 from typing import Any
 
 from ..media import MEDIA_COLUMNS
-from ..rows.layouts import ANSWERS, CHATS, LABELS, QUESTIONS, SYSTEMS
-from ..rows.turns import ROLES
+from ..rows.reading.layouts import ANSWERS, CHATS, LABELS, QUESTIONS, SYSTEMS
+from ..rows.reading.turns import ROLES
 from .columns import TOKEN_COLUMNS
 from .source import Source
 

@@ -8,8 +8,8 @@ from accelerate.utils import gather_object, send_to_device
 from tqdm.auto import tqdm
 from transformers import GenerationConfig, Trainer
 
-from ..rows import Encoder
-from ..rows.batching import TRAINED, Batcher
+from ..rows import Renderer
+from ..rows.collate import TRAINED, Batcher
 from ..trainer.isolation import generating, stop_token_ids
 from .questions import Question
 from .responses import ResponseParser
@@ -51,14 +51,14 @@ def replica(trainer: Trainer) -> tuple[int, int]:
     return accelerator.process_index // size, accelerator.num_processes // size
 
 
-def _inputs(encoder: Encoder, questions: list[Question], indices: list[int]) -> dict[str, Any]:
-    inputs = Batcher(encoder, padding_side="left")([questions[index].encoded for index in indices], list(indices))
+def _inputs(renderer: Renderer, questions: list[Question], indices: list[int]) -> dict[str, Any]:
+    inputs, media = Batcher(renderer, padding_side="left")([questions[index].encoded for index in indices], indices)
     del inputs[TRAINED]
     if not questions[indices[0]].encoded.example.media:
         # A repetition penalty sees the padding, so each row is padded with a token that it has anyway
         first_tokens = torch.tensor([questions[index].prompt.ids[:1] for index in indices])
         inputs["input_ids"] = torch.where(inputs["attention_mask"].bool(), inputs["input_ids"], first_tokens)
-    return inputs
+    return inputs | media
 
 
 def _answer(ids: list[int], config: GenerationConfig, question: Question, parser: ResponseParser) -> Answer:
@@ -90,9 +90,9 @@ def _batches(questions: list[Question], size: int) -> list[list[int]]:
     return [group[start : start + size] for group in groups for start in range(0, len(group), size)]
 
 
-def generate_answers(trainer: Trainer, encoder: Encoder, questions: list[Question]) -> list[Answer]:
+def generate_answers(trainer: Trainer, renderer: Renderer, questions: list[Question]) -> list[Answer]:
     """Return the answers in the order of `questions`, on every process."""
-    accelerator, config = trainer.accelerator, generation_config(trainer, encoder.tokenizer)
+    accelerator, config = trainer.accelerator, generation_config(trainer, renderer.tokenizer)
     model = accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
     batches = _batches(questions, trainer.args.per_device_eval_batch_size)
     rank, world = replica(trainer)
@@ -100,13 +100,13 @@ def generate_answers(trainer: Trainer, encoder: Encoder, questions: list[Questio
     # Sharded weights are gathered in every forward pass, so all processes must make the same number of them
     in_step = world > 1 and (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
     fillers = [batches[-1][:1]] * (-(len(batches) // -world) - len(mine)) if in_step else []
-    extra = {"tokenizer": encoder.tokenizer} if config.stop_strings else {}
+    extra = {"tokenizer": renderer.tokenizer} if config.stop_strings else {}
 
-    answers, parser = {}, ResponseParser(encoder)
+    answers, parser = {}, ResponseParser(renderer)
     hide = trainer.args.disable_tqdm or not accelerator.is_main_process
     with generating(trainer, model, config):
         for number, batch in enumerate(tqdm(mine + fillers, "Generating", leave=False, disable=hide, unit=" batches")):
-            inputs = send_to_device(_inputs(encoder, questions, batch), trainer.args.device)
+            inputs = send_to_device(_inputs(renderer, questions, batch), trainer.args.device)
             with accelerator.autocast():
                 output = model.generate(**inputs, generation_config=config, synced_gpus=in_step, **extra)
             rows = output[:, inputs["input_ids"].size(1) :].tolist()

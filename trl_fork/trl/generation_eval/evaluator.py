@@ -8,7 +8,7 @@ import torch
 from transformers import Trainer
 from transformers.trainer_utils import EvalPrediction, PredictionOutput, denumpify_detensorize
 
-from ..rows import Encoder
+from ..rows import Renderer
 from ..trainer.isolation import forked_rng
 from ..trainer.utils import pad
 from .decoding import Answer, generate_answers, generation_config, replica
@@ -51,10 +51,12 @@ def _label_ids(questions: list[Question], tokenizer: Any) -> np.ndarray | None:
     return _padded(rows, -100)
 
 
-def evaluate_questions(trainer: Trainer, encoder: Encoder, questions: list[Question], prefix: str) -> PredictionOutput:
-    args, tokenizer = trainer.args, encoder.tokenizer
+def evaluate_questions(
+    trainer: Trainer, renderer: Renderer, questions: list[Question], prefix: str
+) -> PredictionOutput:
+    args, tokenizer = trainer.args, renderer.tokenizer
     with forked_rng(args.device, args.seed + replica(trainer)[0]):
-        answers = generate_answers(trainer, encoder, questions)
+        answers = generate_answers(trainer, renderer, questions)
         if args.should_save:
             write_generations(args.output_dir, prefix, trainer.state.global_step, questions, answers)
         metrics = _text_metrics(questions, answers, args.generation_metrics)

@@ -11,9 +11,9 @@ from datasets import Dataset, IterableDataset
 
 from ..data_utils import common_prefix_length
 from ..media import MEDIA_COLUMNS, first_media_row, image_size, naming_row, undecoded
-from ..rows import Encoder, Example
-from ..rows.encoding import Encoded, Tokens
-from ..rows.turns import Message, is_masked, last_turn_of, text_of
+from ..rows import Example, Renderer, Task
+from ..rows.reading.turns import text_of
+from ..rows.render import Encoded, Tokens
 from .responses import ResponseParser
 
 
@@ -51,40 +51,25 @@ class Question:
         return self.encoded.sequences[0]
 
 
-def _cut(example: Example, needs_reference: bool) -> tuple[list[Message], Message | None]:
-    """Return the turns to generate from, and the one that is expected next."""
-    answer = example.answers[0] if example.answers else []
-    has_history = any(turn["role"] == "user" and is_masked(turn) for turn in answer)
-    if example.prompt and not has_history:
-        return example.prompt, next(iter(answer), None)
-    turns = example.prompt + answer
-    last = last_turn_of(turns, "assistant")
-    if last >= 0 and (needs_reference or last == len(turns) - 1):
-        return turns[:last], turns[last]
-    return turns, None
-
-
 class QuestionBuilder:
-    def __init__(self, encoder: Encoder, task: str, needs_reference: bool) -> None:
-        self.encoder, self.tokenizer = encoder, encoder.tokenizer
+    def __init__(self, renderer: Renderer, task: Task, needs_reference: bool) -> None:
+        self.renderer, self.tokenizer = renderer, renderer.tokenizer
         self.task, self.needs_reference = task, needs_reference
-        self.parser = ResponseParser(encoder)
+        self.parser = ResponseParser(renderer)
 
     def _from_chat(self, example: Example) -> Question | None:
-        turns, answer = _cut(example, self.needs_reference)
-        if not turns:
+        turns = example.prompt + (example.answers[0] if example.answers else [])
+        is_open = not example.prompt and not self.needs_reference and turns[-1]["role"] != "assistant"
+        example = example.at_turn(len(turns) if is_open else len(example.question().prompt))
+        if not example.prompt:
             return None
-        media = example.media
-        parts = [part["type"] for turn in turns for part in turn.get("content") or () if isinstance(part, dict)]
-        media = replace(
-            media, images=media.images[: parts.count("image")], videos=media.videos[: parts.count("video")]
-        )
-        question = Question(self.encoder.prompt(replace(example, prompt=turns, answers=[], media=media)))
+        turns, answer = example.prompt, example.answers[0][0] if example.answers else None
+        question = Question(self.renderer.prompt(replace(example, answers=[])))
         if answer is None or (answer.get("content") is None and not answer.get("tool_calls")):
             return question
         question.written = text_of(answer)
         if answer.get("tool_calls"):  # only the template can spell these
-            whole = self.encoder.render([*turns, answer], **example.template_kwargs)
+            whole = self.renderer.render([*turns, answer], **example.template_kwargs)
             prompt_ids, ids = self.tokenizer([question.prompt.text, whole], add_special_tokens=False)["input_ids"]
             start = common_prefix_length(prompt_ids, ids)
             question.written = self.tokenizer.decode(ids[start:], skip_special_tokens=True).strip()
@@ -94,7 +79,7 @@ class QuestionBuilder:
     def _from_text(self, example: Example) -> Question:
         answer = example.answers[0].removesuffix(self.tokenizer.eos_token or "") if example.answers else None
         reference = None if answer is None else self.parser.expected({}, answer)
-        return Question(self.encoder.prompt(example), reference, answer)
+        return Question(self.renderer.prompt(example), reference, answer)
 
     def _from_ids(self, prompt: list[int], answer: list[int] | None) -> Question:
         tokens = Tokens(self.tokenizer.decode(prompt), prompt, np.zeros(len(prompt), dtype=bool))
@@ -120,9 +105,9 @@ class QuestionBuilder:
         return None if self.needs_reference or masks else self._from_ids(ids.tolist(), None)
 
     def _question(self, row: Mapping[str, Any]) -> Question | None:
-        is_pair = self.task == "dpo" and row.get("chosen") is not None
+        is_pair = self.task is Task.DPO and row.get("chosen") is not None
         if is_pair or any(row.get(name) is not None for name in ("prompt", "messages", "conversations")):
-            example = Example.from_row(row, self.encoder.processing_class, "dpo" if is_pair else "sft")
+            example = Example.from_row(row, self.renderer.processing_class, "dpo" if is_pair else "sft")
             return self._from_chat(example) if example.is_chat else self._from_text(example)
         if "prompt_ids" in row:
             return self._from_ids(list(row["prompt_ids"]), list(row["chosen_ids"]) if "chosen_ids" in row else None)
@@ -146,16 +131,16 @@ class QuestionBuilder:
 
 
 def build_questions(
-    dataset: Any, name: str, encoder: Encoder, task: str, needs_reference: bool, limit: int | None
+    dataset: Any, name: str, renderer: Renderer, task: Task, needs_reference: bool, limit: int | None
 ) -> list[Question]:
     """Return a question for each of the first `limit` rows, or raise an error that names the first unusable row."""
     rows = undecoded(dataset)
-    has_media = encoder.is_vlm and (isinstance(rows, IterableDataset) or first_media_row(rows) is not None)
+    has_media = renderer.is_vlm and (isinstance(rows, IterableDataset) or first_media_row(rows) is not None)
     if isinstance(rows, IterableDataset) or (isinstance(rows, Dataset) and rows.format["type"] != "custom"):
         rows = rows.with_format(None)
     elif hasattr(rows, "__len__"):
         rows = map(rows.__getitem__, range(len(rows)))
-    builder, questions = QuestionBuilder(replace(encoder, beside_media=has_media), task, needs_reference), []
+    builder, questions = QuestionBuilder(replace(renderer, beside_media=has_media), task, needs_reference), []
     for index, row in enumerate(islice(rows, limit)):
         with naming_row(index, name):
             questions.append(builder(row))

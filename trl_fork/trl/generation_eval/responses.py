@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..chat_template_utils import add_response_schema, parse_response
-from ..rows import Encoder
+from ..rows import Renderer
 
 
 def _spelt(calls: list[Mapping[str, Any]]) -> str:
@@ -29,10 +29,10 @@ def _has_schema(tokenizer: Any) -> bool:
 class ResponseParser:
     """Uses the tokenizer's response schema, or trl's for its chat template. With neither, `</think>` ends reasoning."""
 
-    def __init__(self, encoder: Encoder) -> None:
-        self.tokenizer = copy.copy(encoder.tokenizer)  # the user's is saved with the model, and stays as it is
+    def __init__(self, renderer: Renderer) -> None:
+        self.tokenizer = copy.copy(renderer.tokenizer)  # the user's is saved with the model, and stays as it is
         if not _has_schema(self.tokenizer):
-            self.tokenizer.chat_template = encoder.processing_class.chat_template
+            self.tokenizer.chat_template = renderer.processing_class.chat_template
             with suppress(ValueError):
                 add_response_schema(self.tokenizer)
         # transformers 4 cannot parse responses

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..rows import Task
+from ..rows.screen import VERDICT
 from .subject import Subject
 
 
@@ -40,10 +42,12 @@ def _sequence(ids: np.ndarray, labels: np.ndarray, mask: np.ndarray | None = Non
     return Sequence(ids, labels, trained_padding)
 
 
-def _split_batch(batch: Mapping[str, Any], task: str) -> list[Sequence]:
+def _split_batch(batch: Mapping[str, Any], task: Task) -> list[Sequence]:
     ids = np.asarray(batch["input_ids"])
-    if task != "sft":  # a reward model reads every token
-        labels = np.where(np.asarray(batch["completion_mask" if task == "dpo" else "attention_mask"]) != 0, ids, -100)
+    if task is not Task.SFT:  # a reward model reads every token
+        labels = np.where(
+            np.asarray(batch["completion_mask" if task is Task.DPO else "attention_mask"]) != 0, ids, -100
+        )
     elif "shift_labels" in batch:
         labels = np.roll(np.asarray(batch["shift_labels"]), 1, axis=1)
     else:
@@ -98,10 +102,13 @@ def _with_arrays(row: Mapping[str, Any]) -> dict[str, Any]:
     return {**row, **{key: np.asarray(row[key]) for key in ("input_ids", "labels") if isinstance(row.get(key), list)}}
 
 
+def _collated_columns(row: dict[str, Any], subject: Subject) -> dict[str, Any]:
+    return {key: row[key] for key in subject.columns or row if key in row and key != VERDICT}
+
+
 def collate(subject: Subject, rows: list[Any]) -> list[Sequence]:
     """Return all the sequences that the collator makes of `rows`, which are not modified."""
-    if (columns := subject.columns) is not None:
-        rows = [{key: row[key] for key in columns if key in row} if isinstance(row, dict) else row for row in rows]
+    rows = [_collated_columns(row, subject) if isinstance(row, dict) else row for row in rows]
     given = list(map(_with_arrays, rows)) if subject.is_builtin else copy.deepcopy(rows)
     return sequences_of(subject.collator(given), rows, subject)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ..rows.turns import Message, text_of
+from ..rows.reading.turns import Message, text_of
 
 
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from ..rows.preparation import Mode, Prepared
+from ..rows.prepared import Mode, Prepared
 from .codes import CODES, Fault
 from .collation import Sequence, collate, collate_each
 from .rendering import Sample, folded, pieces_of

@@ -9,7 +9,10 @@ import torch
 from datasets import Dataset
 
 from ..media import MEDIA_COLUMNS, first_media_row, undecoded
-from ..rows.preparation import Mode, Prepared
+from ..rows import Task
+from ..rows.prepared import Mode, Prepared
+from ..rows.reading.storage import rows_of
+from ..rows.screen import drop_reason
 from .subject import Subject
 
 
@@ -43,18 +46,18 @@ def read(dataset: Any, indices: np.ndarray | None = None) -> Iterator[Any]:
             yield from (dataset[index] for index in chunk)
             continue
         columns = dataset[slice(chunk[0], chunk[-1] + 1) if (np.diff(chunk) == 1).all() else chunk]
-        yield from (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
+        yield from rows_of(columns)
 
 
-def whole_ids(row: Any, task: str) -> list[list[int]] | None:
+def whole_ids(row: Any, task: Task) -> list[list[int]] | None:
     """The tokens of each of a row's sequences, if it has them."""
     if not isinstance(row, Mapping):
         return None
-    if task == "sft":
+    if task is Task.SFT:
         return [row["input_ids"]] if "input_ids" in row else None
     if "chosen_ids" not in row:
         return None
-    prompt = list(row["prompt_ids"]) if task == "dpo" else []
+    prompt = list(row["prompt_ids"]) if task is Task.DPO else []
     return [prompt + list(row[key]) for key in ("chosen_ids", "rejected_ids")]
 
 
@@ -70,12 +73,9 @@ def _truncated(number: int, row: dict[str, Any], subject: Subject, is_packed: bo
 
 def follow(number: int, row: Any, prepared: Prepared, subject: Subject) -> Row:
     """Find out what becomes of a row of `prepared.whole`."""
-    if prepared.final is prepared.whole:
-        return Row(number, row, row)
-    if prepared.mode is Mode.TOKENIZED and subject.task == "sft":
+    dropped = drop_reason(row) if isinstance(row, Mapping) else None
+    if prepared.mode is Mode.TOKENIZED and subject.task is Task.SFT and not dropped:
         return _truncated(number, row, subject, prepared.is_packed)
-    judge = prepared.judge.raw if prepared.mode is Mode.BATCHWISE else prepared.judge.tokenized
-    dropped = judge(row, number).too_long
     return Row(number, row, None if dropped else row, dropped)
 
 

@@ -4,18 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..rows import Encoder
+from ..rows import Renderer, Task
 
 
 @dataclass
 class Subject:
     """
     Args:
-        task (`str`):
-            `"sft"`, `"dpo"` or `"reward"`.
         args:
             The trainer's config.
-        encoder (`Encoder`):
+        renderer (`Renderer`):
             Its tokenizer or processor, with the chat template that it trains with.
         collator (`Callable`):
             Its data collator.
@@ -33,9 +31,9 @@ class Subject:
             SFT's formatting function.
     """
 
-    task: str
+    task: Task
     args: Any
-    encoder: Encoder
+    renderer: Renderer
     collator: Any
     is_builtin: bool
     columns: list[str] | None
@@ -47,13 +45,13 @@ class Subject:
 
     @property
     def tokenizer(self) -> Any:
-        return self.encoder.tokenizer
+        return self.renderer.tokenizer
 
     @property
     def answers(self) -> tuple[str, ...]:
         """What each of a row's sequences is called."""
-        return ("",) if self.task == "sft" else ("chosen", "rejected")
+        return ("",) if self.task is Task.SFT else ("chosen", "rejected")
 
     @property
     def keeps_end(self) -> bool:
-        return self.task != "reward" and self.args.truncation_mode == "keep_end"
+        return self.task is not Task.REWARD and self.args.truncation_mode == "keep_end"

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ..media import MEDIA_COLUMNS, has_media
-from ..rows import Example
-from ..rows.layouts import CONTEXTS, QUESTIONS, SYSTEMS
-from ..rows.turns import Message, is_masked, text_of
+from ..rows import Example, Task
+from ..rows.reading.layouts import CONTEXTS, QUESTIONS, SYSTEMS
+from ..rows.reading.turns import Message, is_masked, text_of
 from .codes import Fault
 from .collation import Sequence
 from .conservation import Decoded, pieces_of_turn, split_reasoning, tool_names
@@ -33,16 +33,13 @@ class TextRules:
         """`is_own` says whether the rows' tokens are made from their text, rather than given beside it."""
         self.subject, self.tokenizer, self.is_own = subject, subject.tokenizer, is_own
         self.eos = self.tokenizer.eos_token or ""
-        self.text_field = subject.args.dataset_text_field if subject.task == "sft" else "text"
+        self.text_field = subject.args.dataset_text_field if subject.task is Task.SFT else "text"
         special = (self.tokenizer.eos_token_id, self.tokenizer.bos_token_id, self.tokenizer.pad_token_id)
         self.unknown_id = None if self.tokenizer.unk_token_id in special else self.tokenizer.unk_token_id
 
     def _example(self, row: Mapping[str, Any]) -> Example | None:
-        prompt = row.get("prompt")
-        if self.subject.task == "reward" and prompt and row.get("chosen", prompt[:0])[: len(prompt)] == prompt:
-            row = {**row, **{key: row[key][len(prompt) :] for key in ("chosen", "rejected")}}  # preparation joins them
         try:
-            return Example.from_row(row, self.subject.encoder.processing_class, self.subject.task, self.text_field)
+            return Example.from_row(row, self.subject.renderer.processing_class, self.subject.task, self.text_field)
         except (ValueError, TypeError, AttributeError):  # it has only tokens, or a layout of the user's own
             return None
 
@@ -105,7 +102,7 @@ class TextRules:
 
     def _emptiness(self, example: Example, answer: Any) -> Iterator[Fault]:
         if not example.is_chat:
-            is_empty = self._is_blank(answer) and (example.prompt or self.subject.task != "sft")
+            is_empty = self._is_blank(answer) and (example.prompt or self.subject.task is not Task.SFT)
         else:
             for index, turn in enumerate(example.prompt + answer):
                 if turn.get("content") is None and not turn.get("tool_calls"):

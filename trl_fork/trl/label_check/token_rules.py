@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..rows.turns import is_masked
+from ..rows import Task
+from ..rows.reading.turns import is_masked
 from .codes import Fault
 from .collation import Sequence
 from .subject import Subject
@@ -80,7 +81,11 @@ class TokenRules:
                 wrong[0],
             )
             return
-        if self.media and self.subject.task != "reward" and len(media := positions[np.isin(trained, self.media)]):
+        if (
+            self.media
+            and self.subject.task is not Task.REWARD
+            and len(media := positions[np.isin(trained, self.media)])
+        ):
             yield Fault(
                 "media_tokens_trained",
                 f"{len(media):,} of {len(trained):,} labels are placeholders. Use the default collator, or set "
@@ -89,10 +94,10 @@ class TokenRules:
             )
         padding = list(self._padding(final, sequence, tokens))
         yield from padding
-        if self.subject.task == "sft":
+        if self.subject.task is Task.SFT:
             yield from self._prompt(row, final, sequence, len(trained))
         yield from self._duplicates(tokens, targets, check_eos=not padding)
-        if not cut and self.subject.task != "reward":
+        if not cut and self.subject.task is not Task.REWARD:
             yield from self._stop(row, tokens, targets)
             if len(targets) <= _TAIL and all(token in self.added or self._is_blank(token) for token in targets):
                 if not {"messages", "completion", "chosen"} & row.keys():  # those are judged by their text

@@ -8,7 +8,7 @@ may keep state: those are watched as training uses them.
 import copy
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
@@ -17,9 +17,11 @@ import numpy as np
 import torch
 from datasets import Dataset, IterableDataset
 
+from ..escaping import warn
 from ..media import ROW_INDEX, undecoded
-from ..rows.preparation import Mode, Prepared
-from ..rows.reading import is_readable, warn
+from ..rows import Task
+from ..rows.prepared import Mode, Prepared
+from ..rows.reading.storage import is_readable
 from .codes import CODES
 from .collation import by_row, sequences_of
 from .scan import Scan, batches
@@ -43,7 +45,7 @@ class Watch:
         self.subject, self.name, self.prepared, self.seconds = subject, name, prepared, seconds
         self.scan = Scan(subject, name, prepared)
         self.warned = set(subject.args.accept_label_findings or ())
-        if prepared.mode is Mode.BATCHWISE or (prepared.mode is Mode.TOKENIZED and subject.task != "sft"):
+        if prepared.mode is Mode.BATCHWISE or (prepared.mode is Mode.TOKENIZED and subject.task is not Task.SFT):
             self.warned |= {"rows_dropped", "identical_answers"}  # screening has named all such rows
         self.watched: list[Mapping[str, Any]] = []
 
@@ -122,14 +124,14 @@ class Watch:
             if self.prepared.is_own or number >= 7:
                 self._warn(self.scan)
 
-    def __call__(self, rows: list[Any]) -> Any:
-        """Stand in for the user's collator, and check its first batches."""
+    def __call__(self, collate: Callable[[list[Any]], Any], rows: list[Any]) -> Any:
+        """Call the loader's `collate`, and check its first batches."""
         if len(self.watched) >= _WATCHED_ROWS or not self._is_active:
-            return self.subject.collator(rows)
+            return collate(rows)
         before: list[Any] = []
         with self._timed():
             before = copy.deepcopy(rows)
-        batch = self.subject.collator(rows)
+        batch = collate(rows)
         with self._timed():
             if not self.watched:
                 self.batch_scan = Scan(self.subject, self.name, self.prepared)

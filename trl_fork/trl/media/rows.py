@@ -20,6 +20,9 @@ _PART_KINDS |= {"audio": "audio", "audio_url": "audio", "input_audio": "audio"}
 _SOURCE_KEYS = ("image", "video", "image_url", "video_url", "url", "path", "base64")
 _TIMING_KEYS = {"fps": "fps", "sample_fps": "fps", "video_start": "start", "video_end": "end"}
 
+Row = Mapping[str, Any]
+Decoded = tuple[list[Any], list[Any]]  # a row's images, and the frames and metadata of its videos
+
 
 @dataclass
 class MediaRow:
@@ -43,7 +46,7 @@ class MediaRow:
     def __bool__(self) -> bool:
         return bool(self.images or self.videos)
 
-    def decode(self, processor: ProcessorMixin) -> tuple[list[Any], list[Any]]:
+    def decode(self, processor: ProcessorMixin) -> Decoded:
         """Return the images, and a `(frames, metadata)` pair for each video."""
         if self.videos and getattr(processor, "video_processor", None) is None:
             raise ValueError(f"it has a video, but {type(processor).__name__} takes none. Pass frames as `images`.")
@@ -52,7 +55,12 @@ class MediaRow:
         ]
 
 
-def processor_kwargs(decoded: list[tuple[list[Any], list[Any]]]) -> dict[str, Any]:
+def has_prefix_attention(processor: object) -> bool:
+    """Whether the model reads all of the processor's `text` in both directions, so that no answer can be part of it."""
+    return type(processor).__name__ == "PaliGemmaProcessor"
+
+
+def processor_kwargs(decoded: list[Decoded]) -> dict[str, Any]:
     """Turn the results of `MediaRow.decode` for a batch into arguments for the processor."""
     kwargs: dict[str, Any] = {}
     if any(images for images, _ in decoded):
@@ -70,7 +78,7 @@ def _parts(messages: Any) -> list[dict[str, Any]]:
     return [part for content in contents if isinstance(content, list) for part in content if isinstance(part, dict)]
 
 
-def _column(row: Mapping[str, Any], kind: str) -> list[Any]:
+def _column(row: Row, kind: str) -> list[Any]:
     one, many = row.get(kind), row.get(f"{kind}s")
     # A list in `video` holds the frames of one video
     from_one = one if isinstance(one, list) and (kind == "image" or not one) else [one]
@@ -83,7 +91,7 @@ def _column(row: Mapping[str, Any], kind: str) -> list[Any]:
     return found[0] or found[1]
 
 
-def has_media(row: Mapping[str, Any]) -> bool:
+def has_media(row: Row) -> bool:
     """Whether the row has an image, a video or audio, or a part of a message that stands for one."""
     for value in (row[column] for column in MEDIA_COLUMNS if column in row):
         if any(item is not None for item in (value if isinstance(value, list | tuple) else [value])):
@@ -101,13 +109,13 @@ def _source(part: dict[str, Any]) -> Any:
     return part[key]["url"] if isinstance(part[key], dict) and "url" in part[key] else part[key]
 
 
-def has_unlisted_media(row: Mapping[str, Any]) -> bool:
+def has_unlisted_media(row: Row) -> bool:
     """Whether the row has media other than the images of its `image` or `images` column."""
     parts = [part for column in CHAT_COLUMNS for part in _parts(row.get(column)) if part.get("type") in _PART_KINDS]
     return any(part["type"] != "image" or _source(part) is not None for part in parts) or bool(_column(row, "video"))
 
 
-def has_video(row: Mapping[str, Any]) -> bool:
+def has_video(row: Row) -> bool:
     parts = [part for column in CHAT_COLUMNS for part in _parts(row.get(column))]
     return any(_PART_KINDS.get(str(part.get("type"))) == "video" for part in parts) or bool(_column(row, "video"))
 
@@ -154,7 +162,7 @@ def _structured(message: dict[str, Any]) -> dict[str, Any]:
     return {**message, "content": parts}
 
 
-def _split_messages(row: Mapping[str, Any], original: list[dict[str, Any]]) -> MediaRow:
+def _split_messages(row: Row, original: list[dict[str, Any]]) -> MediaRow:
     messages = [_structured(message) for message in original]
     users = [index for index, message in enumerate(messages) if message["role"] == "user" and message.get("content")]
     sources = {}
@@ -173,7 +181,7 @@ def _split_messages(row: Mapping[str, Any], original: list[dict[str, Any]]) -> M
     return MediaRow(messages, sources["image"], sources["video"])
 
 
-def _split_text(row: Mapping[str, Any], text: str, processor: ProcessorMixin) -> MediaRow:
+def _split_text(row: Row, text: str, processor: ProcessorMixin) -> MediaRow:
     sources = {kind: _column(row, kind) for kind in _KINDS}
     for kind in reversed(_KINDS):
         token = getattr(processor, f"{kind}_token", None)
@@ -190,7 +198,7 @@ def _split_text(row: Mapping[str, Any], text: str, processor: ProcessorMixin) ->
     return MediaRow(text, sources["image"], sources["video"])
 
 
-def split_media(row: Mapping[str, Any], column: str, processor: ProcessorMixin) -> MediaRow:
+def split_media(row: Row, column: str, processor: ProcessorMixin) -> MediaRow:
     """
     Gather the media that belong to `row[column]`, from the media columns and from inside the messages.
 

@@ -1,7 +1,8 @@
 """Look through a dataset for media, and name the row that an error is about."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
@@ -10,15 +11,16 @@ import datasets
 import numpy as np
 from datasets import Dataset, IterableDataset
 from datasets.fingerprint import Hasher
+from jinja2 import TemplateError
 
-from .rows import CHAT_COLUMNS, MEDIA_COLUMNS, has_media, has_unlisted_media
+from .rows import CHAT_COLUMNS, MEDIA_COLUMNS, Row, has_media, has_unlisted_media
 
 
 # The column that tells a collator where a row is in the dataset that the user passed
 ROW_INDEX = "trl_row_index"
 _STREAM_PEEK = 100
 
-RowTest = Callable[[Mapping[str, Any]], bool]
+RowTest = Callable[[Row], bool]
 
 
 def _walk(feature: Any) -> Iterator[Any]:
@@ -66,9 +68,13 @@ def with_columns(dataset: Dataset, added: Dataset) -> Dataset:
     return joined.select(indices, keep_in_memory=True)
 
 
+def _numbered(row: Row, index: int) -> Row:
+    return {ROW_INDEX: row.get(ROW_INDEX, index)}
+
+
 def with_row_index(dataset: Any) -> Any:
     if isinstance(dataset, IterableDataset):
-        return dataset.map(lambda row, index: {ROW_INDEX: row.get(ROW_INDEX, index)}, with_indices=True)
+        return dataset.map(_numbered, with_indices=True)
     if not isinstance(dataset, Dataset) or ROW_INDEX in dataset.column_names or dataset.format["type"] == "custom":
         return dataset
     return with_columns(dataset, Dataset.from_dict({ROW_INDEX: np.arange(len(dataset))}))
@@ -79,9 +85,10 @@ def naming_row(index: int | None, dataset_name: str | None = None) -> Iterator[N
     """Start the message of a `ValueError` with the row that it is about."""
     try:
         yield
-    except ValueError as error:
+    except (ValueError, TemplateError) as error:
+        cause = error if isinstance(error, ValueError) else f"the chat template refuses it ({error}). Correct the row."
         row = "A row" if index is None else f"Row {index}"
-        raise ValueError(f"{row} of the {f'{dataset_name} ' if dataset_name else ''}dataset: {error}") from error
+        raise ValueError(f"{row} of the {f'{dataset_name} ' if dataset_name else ''}dataset: {cause}") from error
 
 
 def _may_hold_media(name: str, feature: Any) -> bool:
@@ -107,26 +114,26 @@ def first_media_row(dataset: Any, test: RowTest = has_media) -> int | None:
     return next((index for index, row in enumerate(rows) if test(row)), None)
 
 
+def _refuse(dataset_name: str, remedy: str, test: RowTest, row: Row, index: int) -> bool:
+    if not test(row):
+        return True
+    column = next((name for name in MEDIA_COLUMNS if has_media({name: row.get(name)})), None)
+    way_out = f' To train on the text alone, set `dataset_columns` to {{"{column}": null}}.' if column else ""
+    raise ValueError(
+        f"Row {index} of the {dataset_name} dataset has an image, a video or audio that the model would never see. "
+        f"{remedy}{way_out}"
+    )
+
+
 def refuse_media(
     dataset: Dataset | IterableDataset, dataset_name: str, remedy: str, test: RowTest = has_media
 ) -> Dataset | IterableDataset:
     """Raise if a row has media, for a pipeline that would drop them. A stream raises when it reaches the row."""
-
-    def refuse(index: int) -> None:
-        raise ValueError(
-            f"Row {index} of the {dataset_name} dataset has an image, a video or audio that the model would never "
-            f"see. {remedy}"
-        )
-
-    def check(row: Mapping[str, Any], index: int) -> bool:
-        if test(row):
-            refuse(index)
-        return True
-
+    refuse = functools.partial(_refuse, dataset_name, remedy, test)
     if isinstance(dataset, IterableDataset):
-        return dataset.filter(check, with_indices=True)
+        return dataset.filter(refuse, with_indices=True)
     if (index := first_media_row(dataset, test)) is not None:
-        refuse(index)
+        refuse(undecoded(dataset)[index], index)
     return dataset
 
 

@@ -1,8 +1,11 @@
-"""The one way from a dataset's row to a batch: `read` it, make an `Example` of it, and encode that."""
+"""The one way from a dataset's row to a batch: `read` it, make an `Example` of it, and render that."""
 
-from .encoding import Encoder
 from .example import Example
-from .reading import Reader, read
+from .reading.reader import Reader, read
+from .render import Renderer
+from .task import Task
 
 
-__all__ = ["Encoder", "Example", "Reader", "read"]
+Encoder = Renderer  # its name in the second release
+
+__all__ = ["Encoder", "Example", "Reader", "Renderer", "Task", "read"]

@@ -26,7 +26,8 @@ from ..adapters import is_adapter_folder
 from ..data_files.loader import has_layout, is_data_file
 from ..escaping import escape
 from ..label_check import LabelReport
-from ..rows.layouts import known_layouts
+from ..rows import Task
+from ..rows.reading.layouts import known_layouts
 from ..trainer.utils import model_accepts_images
 from .file_arguments import FileParser, FileScriptArguments, load_splits
 
@@ -84,7 +85,7 @@ def _holds_pairs(script_args: _CheckArguments, args: SFTConfig, mixture: Dataset
         return True
     if mixture.datasets or not is_data_file(name):
         names = set(next(iter(load_splits(script_args, args, mixture, "sft")[0])))
-        return any(names.issuperset(layout) for layout in known_layouts("dpo"))
+        return any(names.issuperset(layout) for layout in known_layouts(Task.DPO))
     return has_layout(name, "dpo", script_args.dataset_encoding)
 
 

@@ -61,7 +61,7 @@ def _is_file(name: str | None) -> bool:
 
 def names_files(script_args: ScriptArguments, dataset_args: Any) -> bool:
     """Whether the data comes from local files. A mixture takes precedence over `dataset_name`."""
-    from ..rows.reading import warn
+    from ..escaping import warn
 
     name = script_args.dataset_name
     if not dataset_args.datasets and _is_file(name):
@@ -89,7 +89,7 @@ def load_files(
 
     from ..data_files import load_data_file
     from ..data_files.splitting import hold_out
-    from ..rows import Reader
+    from ..rows import Reader, Task
 
     train, test = script_args.dataset_train_split, script_args.dataset_test_split
     eval_file, encoding = (getattr(script_args, name, None) for name in ("dataset_eval_file", "dataset_encoding"))
@@ -109,7 +109,7 @@ def load_files(
     columns = getattr(training_args, "dataset_columns", None)
     files = {train: script_args.dataset_name} | ({test: eval_file} if eval_file else {})
     try:
-        reader, splits = Reader(task, columns, text_field), {}
+        reader, splits = Reader(Task(task), columns, text_field), {}
         for split, path in files.items():
             splits[split] = load_data_file(
                 str(path), task, script_args.dataset_streaming, encoding, text_field, columns

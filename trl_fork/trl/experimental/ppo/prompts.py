@@ -6,10 +6,11 @@ from typing import Any
 
 from datasets import Dataset, IterableDataset
 
+from ...escaping import warn
 from ...media import refuse_media
-from ...rows import Encoder, Example, Reader
-from ...rows.batching import TRAINED, Batcher
-from ...rows.reading import is_readable, warn
+from ...rows import Example, Reader, Renderer, Task
+from ...rows.collate import TRAINED, Batcher
+from ...rows.reading.storage import is_readable
 from .batches import IMAGE_ROWS
 
 
@@ -18,7 +19,7 @@ class TokenizingCollator:
     """Encodes the rows that have only a `prompt`, images included, for a collator that only pads."""
 
     collator: Any
-    encoder: Encoder
+    renderer: Renderer
     takes_media: bool
 
     @property
@@ -28,14 +29,16 @@ class TokenizingCollator:
     def __call__(self, rows: list[Any]) -> dict[str, Any]:
         if not self.collator.only_pads or "input_ids" in rows[0] or "prompt" not in rows[0]:
             return self.collator(rows)
-        examples = [Example.from_row(row, self.encoder.processing_class, "ppo") for row in rows]
+        examples = [Example.from_row(row, self.renderer.processing_class, Task.PPO) for row in rows]
         if not any(example.media for example in examples):
-            ids = [self.encoder.prompt(example).sequences[0].ids for example in examples]
+            ids = [prompt.sequences[0].ids for prompt in self.renderer.prompts(examples)]
             return self.collator([{"input_ids": row, "attention_mask": [1] * len(row)} for row in ids])
-        encoder = replace(self.encoder, beside_media=True)
-        inputs = Batcher(encoder, padding_side="left")(list(map(encoder.prompt, examples)), [None] * len(rows))
+        renderer = replace(self.renderer, beside_media=True)
+        inputs, media = Batcher(renderer, padding_side="left")(renderer.prompts(examples), [None] * len(rows))
         del inputs[TRAINED]
-        return inputs | {IMAGE_ROWS: [row for row, example in enumerate(examples) for _ in example.media.images]}
+        return (
+            inputs | media | {IMAGE_ROWS: [row for row, example in enumerate(examples) for _ in example.media.images]}
+        )
 
 
 def _held(stream: IterableDataset, count: int | None) -> Dataset:
@@ -57,7 +60,7 @@ def read_prompts(dataset: Any, name: str, args: Any, collator: TokenizingCollato
             raise ValueError("A stream has no length. Set `total_episodes` or `max_steps`.")
         dataset = _held(dataset, updates * batch if name == "train" else None)
     reader = Reader(
-        "ppo", args.dataset_columns, joins_text=not collator.encoder.is_vlm, num_proc=args.dataset_num_proc
+        Task.PPO, args.dataset_columns, joins_text=not collator.renderer.is_vlm, num_proc=args.dataset_num_proc
     )
     if not collator.collator.only_pads or not is_readable(dataset):
         return reader.renamed(dataset)

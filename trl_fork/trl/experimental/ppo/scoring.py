@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ...media import MEDIA_COLUMNS
-from ...rows import Encoder, Example
+from ...rows import Example, Renderer, Task
 from ...trainer.utils import model_accepts_images, pad
 from .batches import Batch, plain_model
 
@@ -30,8 +29,8 @@ class RewardReader:
     """
 
     def __init__(self, model: Any, processing_class: Any, tokenizer: Any) -> None:
-        self.encoder, self.policy_tokenizer = Encoder(processing_class, is_quiet=True), tokenizer
-        inner, own = plain_model(model), self.encoder.tokenizer
+        self.renderer, self.policy_tokenizer = Renderer(processing_class), tokenizer
+        inner, own = plain_model(model), self.renderer.tokenizer
         # A module that has only a backbone and a `score`, as 1.12.0 allowed, cannot be called on text
         self.reads_text = isinstance(inner, PreTrainedModel) and "SequenceClassification" in type(inner).__name__
         self.sees_images = isinstance(inner, PreTrainedModel) and model_accepts_images(inner)
@@ -60,17 +59,16 @@ class RewardReader:
                     "The reward model has another vocabulary than the policy, or no `score` head, so it cannot read rows "
                     "of `input_ids`. Give the rows a `prompt` in their place."
                 )
-        elif isinstance(row["prompt"], list) and self.encoder.processing_class.chat_template is None:
+        elif isinstance(row["prompt"], list) and self.renderer.processing_class.chat_template is None:
             raise ValueError(
                 "The prompts are conversations, but the reward model's tokenizer has no chat template. Pass, as "
                 "`reward_processing_class`, the tokenizer and template that it was trained with."
             )
 
     def _ids(self, row: Mapping[str, Any], answer: str) -> list[int]:
-        text = {name: value for name, value in row.items() if name not in MEDIA_COLUMNS}
-        example = Example.from_row(text, self.encoder.processing_class, "ppo")
+        example = Example.from_text(row, Task.PPO)
         answers = [[{"role": "assistant", "content": answer}] if example.is_chat else answer]
-        return self.encoder(replace(example, answers=answers)).sequences[0].ids
+        return self.renderer(replace(example, answers=answers).without_prompt()).sequences[0].ids
 
     def __call__(self, model: Any, batch: Batch, rows: list[Mapping[str, Any]]) -> Tensor:
         """The score of each row's response: `(rows,)`."""

@@ -1,0 +1,168 @@
+"""Each stage goes on from the adapter of the one before, and what it saves loads as the model that it trained."""
+
+import json
+import math
+
+import pytest
+import torch
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+import trl
+from tests.tiny_checkpoints import arguments, checkpoint, load, logged
+from trl.cli import main
+
+
+peft = pytest.importorskip("peft")
+
+IDS = torch.arange(10, 22)[None]
+PAIRS = [{"prompt": "It is", "chosen": " blue.", "rejected": " a bright green."}] * 2
+FIRST_LOSS = {"DPO": math.log(2), "KTO": 0.5}
+
+
+def trainer_for(name, model, peft_config=None, **kwargs):
+    rows = [{"text": "It is blue."}] if name == "SFT" else PAIRS
+    args = getattr(trl, f"{name}Config")(**arguments(**{"max_steps": 2, "learning_rate": 0.01} | kwargs))
+    return getattr(trl, f"{name}Trainer")(
+        model, args=args, train_dataset=Dataset.from_list(rows), peft_config=peft_config
+    )
+
+
+def logits(model):
+    with torch.no_grad():
+        return model.eval()(input_ids=IDS.to(model.device)).logits.cpu()
+
+
+def saved(trainer):
+    """Train and save. Return the folder, once plain transformers has loaded it as the trained model."""
+    trainer.train()
+    trainer.save_model()
+    folder = trainer.args.output_dir
+    if isinstance(trainer, trl.RewardTrainer):
+        loaded = AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1)
+    else:
+        loaded = AutoModelForCausalLM.from_pretrained(folder)
+    torch.testing.assert_close(logits(loaded), logits(trainer.model), atol=1e-4, rtol=1e-4)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def first_stage():
+    config = peft.LoraConfig(r=4, lora_alpha=6, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
+    trainer = trainer_for("SFT", checkpoint(), config, learning_rate=0.1)
+    trainer.processing_class.chat_template += "{# of the first stage #}"
+    return saved(trainer), logits(trainer.model)
+
+
+def new_lora(**kwargs):
+    return peft.LoraConfig(**{"r": 2, "lora_alpha": 8, "target_modules": ["v_proj", "up_proj"]} | kwargs)
+
+
+@pytest.mark.parametrize("config", [None, new_lora(), new_lora(use_rslora=True)], ids=["same", "new", "rsLoRA"])
+@pytest.mark.parametrize("name", ["SFT", "DPO", "KTO", "Reward"])
+def test_a_stage_starts_from_the_adapter(first_stage, name, config):
+    folder, expected = first_stage
+    trainer = trainer_for(name, folder, config)
+    assert trainer.processing_class.chat_template.endswith("{# of the first stage #}")
+    hidden = trainer.model.get_base_model().model.eval()(IDS.to(trainer.model.device)).last_hidden_state
+    torch.testing.assert_close(load()[0].lm_head(hidden.cpu()), expected, atol=1e-4, rtol=1e-4)
+    before = logits(trainer.model)
+    saved(trainer)
+    assert not torch.allclose(logits(trainer.model), before, atol=1e-3)
+    if name in FIRST_LOSS:
+        assert logged(trainer, "loss")[0] == pytest.approx(FIRST_LOSS[name], abs=1e-4)
+
+
+def test_a_stacked_lora_trains_as_a_new_one_on_the_merged_model(first_stage):
+    options = {"optim": "sgd", "learning_rate": 0.5, "max_steps": 3}
+    stacked = trainer_for("DPO", first_stage[0], new_lora(), **options)
+    merged = peft.PeftModel.from_pretrained(load()[0], first_stage[0]).merge_and_unload()
+    plain = trainer_for("DPO", merged, new_lora(), **options)
+    own = dict(stacked.model.named_parameters())
+    for key, weight in plain.model.named_parameters():
+        if "lora_A" in key:
+            weight.data.copy_(own[key][-2:])
+    stacked.train(), plain.train()
+    torch.testing.assert_close(logits(stacked.model), logits(plain.model), atol=1e-4, rtol=1e-4)
+
+
+def test_a_stacked_lora_resumes(first_stage):
+    whole = trainer_for("DPO", first_stage[0], new_lora(), save_strategy="steps", save_steps=1)
+    whole.train()
+    resumed = trainer_for("DPO", first_stage[0], new_lora())
+    resumed.train(resume_from_checkpoint=f"{whole.args.output_dir}/checkpoint-1")
+    torch.testing.assert_close(logits(resumed.model), logits(whole.model))
+
+
+@pytest.mark.parametrize("config", [None, new_lora()])
+def test_an_adapter_with_a_name(first_stage, config):
+    model = peft.PeftModel.from_pretrained(load()[0], first_stage[0], "sft", is_trainable=True)
+    trainer = trainer_for("DPO", model, config)
+    saved(trainer)
+    assert logged(trainer, "loss")[0] == pytest.approx(math.log(2), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options", [{"init_lora_weights": "pissa_niter_2"}, {"init_lora_weights": "olora", "use_rslora": True}]
+)
+def test_an_adapter_that_changes_the_base(options):
+    trainer = trainer_for("DPO", checkpoint(), new_lora(**options))
+    folder = saved(trainer)
+    assert logged(trainer, "loss")[0] == pytest.approx(math.log(2), abs=1e-4)
+    torch.testing.assert_close(
+        logits(trainer_for("SFT", folder, new_lora()).model), logits(trainer.model), atol=1e-4, rtol=1e-4
+    )
+
+
+def test_what_cannot_be_stacked_is_refused(first_stage):
+    with pytest.raises(ValueError, match="only two plain LoRAs.*trl merge"):
+        trainer_for("DPO", first_stage[0], new_lora(use_dora=True))
+
+
+@pytest.mark.parametrize("name, kind", [("DPO", AutoModelForCausalLM), ("Reward", AutoModelForSequenceClassification)])
+def test_merge(first_stage, tmp_path, name, kind, capsys):
+    trainer = trainer_for(name, first_stage[0], new_lora())
+    command = ["merge", "--model_name_or_path", saved(trainer), "--output_dir", str(tmp_path)]
+    assert main(command) == 0 and not list(tmp_path.glob("adapter*"))
+    torch.testing.assert_close(logits(kind.from_pretrained(tmp_path)), logits(trainer.model), atol=1e-4, rtol=1e-4)
+    assert AutoTokenizer.from_pretrained(tmp_path).chat_template.endswith("{# of the first stage #}")
+    assert main(command) == 1 and "is not empty" in capsys.readouterr().err
+
+
+def adapter_folder(folder, config):
+    peft.get_peft_model(load()[0], config).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    "change, cause",
+    [
+        ({"target_modules": ["v_proj", "k_proj"]}, "does not fit LlamaForCausalLM"),
+        ({"task_type": "SEQ_CLS"}, "adapter of a reward model"),
+        ({"base_model_name_or_path": "no/such/folder"}, "which is not found"),
+    ],
+)
+def test_an_adapter_folder_that_cannot_be_trained_on(change, cause, tmp_path):
+    path = tmp_path / "adapter_config.json"
+    adapter_folder(tmp_path, new_lora())
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(ValueError, match=cause):
+        trainer_for("SFT", str(tmp_path))
+
+
+def test_an_adapter_folder_without_peft(first_stage, monkeypatch):
+    monkeypatch.setattr("trl.adapters.loading.is_peft_available", lambda: False)
+    with pytest.raises(ImportError, match="pip install peft"):
+        trainer_for("SFT", first_stage[0])
+
+
+def test_a_lora_on_embeddings_is_not_stacked(tmp_path):
+    with pytest.raises(ValueError, match="embed_tokens` cannot be stacked"):
+        trainer_for("SFT", adapter_folder(tmp_path, new_lora(target_modules=["embed_tokens"])), new_lora())
+
+
+def test_merging_what_cannot_be_merged(tmp_path, capsys):
+    virtual = adapter_folder(tmp_path / "a", peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    for folder, cause in ((checkpoint(), "holds no adapter"), (virtual, "holds virtual tokens")):
+        assert main(["merge", "--model_name_or_path", folder, "--output_dir", str(tmp_path / "merged")]) == 1
+        assert cause in capsys.readouterr().err

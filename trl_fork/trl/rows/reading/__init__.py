@@ -1,0 +1,1 @@
+"""Read a dataset of any known layout as one in trl's own format."""

@@ -1,0 +1,128 @@
+"""Get conversations out of Arrow, and back into it, as they were meant."""
+
+import base64
+import json
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import datasets
+import pyarrow as pa
+import pyarrow.compute as pc
+from datasets import Dataset, IterableDataset, Json, Value
+from datasets.fingerprint import Hasher
+
+from ... import __version__
+from ...media import Row
+
+
+Data = Any  # a `Dataset`, an `IterableDataset`, or whatever else the user's own collator can read
+
+
+def is_readable(dataset: Data) -> bool:
+    """A dataset of another kind, or with a transform, is the user's own business."""
+    if isinstance(dataset, Dataset):
+        return dataset.format["type"] != "custom"
+    return isinstance(dataset, IterableDataset)
+
+
+def column_names(dataset: Dataset | IterableDataset) -> list[str]:
+    return dataset.column_names or list(next(iter(dataset), ()))
+
+
+def rows_of(batch: Row) -> Iterator[Row]:
+    return (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
+
+
+def map_rows(dataset: Dataset, function: Callable[..., object], key: object, **kwargs: Any) -> Dataset:
+    """`Dataset.map`, cached under `key`, and under our version so that the cache does not outlive a change of code."""
+    fingerprint = Hasher.hash((dataset._fingerprint, key, __version__))
+    return dataset.map(function, new_fingerprint=fingerprint, **kwargs)
+
+
+def restored(value: Any, feature: Any) -> Any:
+    """
+    Undo what Arrow did to a value of the type `feature`, which is `None` if it is not known.
+
+    A struct gives each of its values the keys of all the others, as nulls. `Json` reads 0.3 as 0.30000000000000004.
+    """
+    if isinstance(value, list):
+        inner = getattr(feature, "feature", feature)
+        return [restored(item, inner) for item in value]
+    if isinstance(value, float) and isinstance(feature, Json):
+        return float(f"{value:.15g}")
+    if not isinstance(value, dict):
+        return value
+    inner = {key: feature.get(key) if isinstance(feature, dict) else feature for key in value}
+    nulls = [key for key, item in value.items() if item is None]
+    # A key that is null in every row was written so by someone
+    if isinstance(feature, Json) or all(inner[key] == Value("null") for key in nulls):
+        nulls = []
+    is_turn = "role" in value
+    return {
+        key: restored(item, inner[key])
+        for key, item in value.items()
+        if key not in nulls or (is_turn and key == "content")
+    }
+
+
+def _media_source(value: Any) -> str:
+    if isinstance(value, bytes):
+        return f"data:;base64,{base64.b64encode(value).decode()}"
+    raise ValueError(f"a turn holds a {type(value).__name__}, which cannot be stored. Give a path or bytes.")
+
+
+def _stored_call(call: dict[str, Any]) -> dict[str, Any]:
+    """Arguments are kept as JSON text, in which numbers stay exact. They are parsed again for the template."""
+    if isinstance(call.get("function"), dict):
+        return call | {"function": _stored_call(call["function"])}
+    if isinstance(call.get("arguments"), dict):
+        return call | {"arguments": json.dumps(call["arguments"], ensure_ascii=False)}
+    return call
+
+
+def _stored_turn(turn: dict[str, Any]) -> str:
+    if turn.get("tool_calls"):
+        turn = turn | {"tool_calls": [_stored_call(call) for call in turn["tool_calls"]]}
+    return json.dumps(turn, default=_media_source)
+
+
+def stored(value: Any, feature: Any) -> Any:
+    """Encode a converted value for a column of the type `feature`."""
+    if feature == datasets.List(Json()):
+        return [_stored_turn(turn) for turn in value]
+    is_text = feature in (Value("string"), Json())
+    return json.dumps(value, ensure_ascii=False) if is_text and isinstance(value, list | dict) else value
+
+
+def _leaves(name: str, array: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(array, pa.ChunkedArray):
+        for chunk in array.chunks:
+            yield from _leaves(name, chunk)
+    elif isinstance(array, pa.ExtensionArray):
+        yield from _leaves(name, array.storage)
+    elif isinstance(array, pa.StructArray):
+        for field, child in zip(array.type, array.flatten(), strict=True):
+            yield from _leaves(field.name, child)
+    elif isinstance(array, pa.ListArray | pa.LargeListArray):
+        yield from _leaves(name, array.flatten())
+    else:
+        yield name, array
+
+
+def tables(dataset: Dataset, columns: Iterable[str]) -> Iterator[pa.Table]:
+    """Go through some columns in Arrow, which is far quicker than making Python objects of them."""
+    if names := [name for name in columns if name in dataset.column_names]:
+        yield from dataset.select_columns(names).with_format("arrow").iter(2048)
+
+
+def leaves(table: pa.Table) -> Iterator[tuple[str, Any]]:
+    """The flat arrays inside a table, each with the name of its innermost key."""
+    for name in table.column_names:
+        yield from _leaves(name, table[name])
+
+
+def may_hold(dataset: Dataset, columns: Iterable[str], pattern: str) -> bool:
+    """Whether any text in some columns matches `pattern`."""
+    arrays = (array for table in tables(dataset, columns) for _, array in leaves(table))
+    texts = (array for array in arrays if pa.types.is_string(array.type) or pa.types.is_large_string(array.type))
+    return any(pc.any(pc.match_substring_regex(array, pattern)).as_py() for array in texts)

@@ -1,0 +1,196 @@
+"""Bring the turns of a conversation, as other tools spell them, into the form that chat templates read."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, TypedDict, cast
+
+
+class Message(TypedDict, total=False):
+    """A turn. Any other key that a chat template reads goes along with it."""
+
+    role: str
+    content: Any  # text, a list of parts, or `None`
+    tool_calls: list[dict[str, Any]]
+
+
+Turn = dict[str, Any]  # one that is still being read
+
+ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
+    "human": "user",
+    **dict.fromkeys(["gpt", "chatgpt", "bot", "model"], "assistant"),
+    **dict.fromkeys(["observation", "function", "function_response", "tool_response"], "tool"),
+    **dict.fromkeys(["function_call", "tool_call"], "function_call"),
+}
+# The keys by which OpenAI, ms-swift, LLaMA-Factory and axolotl say that a turn is not to be trained
+LOSS_KEYS = ("weight", "loss", "loss_scale", "loss_weight", "train", "training", "trainable")
+_PLAIN_ROLES = ("user", "assistant", "system")
+_PART_KEYS = ("train_detail", "training_detail")
+CALLS_KEY = "train_calls"  # the mark of a turn's tool calls, where it is not that of its text
+
+
+def mark_of(message: Mapping[str, Any]) -> bool | None:
+    """Whether a turn is marked to be trained, or `None` if it has no mark."""
+    if message.keys() <= {"role", "content"}:
+        return None
+    values = {key: message[key] for key in LOSS_KEYS if message.get(key) is not None}
+    for key, value in values.items():
+        if value not in (0, 1):
+            raise ValueError(f"a turn has `{key}: {value!r}`, but a turn is trained fully or not at all. Use 0 or 1.")
+    return all(values.values()) if values else None
+
+
+def is_masked(message: Mapping[str, Any]) -> bool:
+    return mark_of(message) is False
+
+
+def _settle_marks(message: dict[str, Any]) -> None:
+    """A mark that all parts of a turn have is the turn's. Any other mark on a part is refused."""
+    parts = message["content"] if isinstance(message.get("content"), list) else []
+    marks = {mark_of(part) for part in parts if isinstance(part, dict)}
+    keys = [key for key in _PART_KEYS if message.get(key)]
+    if len(marks) > 1:
+        keys += [key for key in LOSS_KEYS if any(part.get(key) is not None for part in parts)]
+    if keys:
+        raise ValueError(
+            f"`{keys[0]}` marks a part of a turn, but a turn is trained fully or not at all. Mark the whole turn."
+        )
+    if not is_masked(message) and marks - {None}:
+        message["weight"] = int(marks == {True})
+
+
+def text_of(message: Mapping[str, Any]) -> str:
+    content = message.get("content")
+    if isinstance(content, list):
+        return "".join(part.get("text") or "" for part in content if isinstance(part, dict))
+    return "" if content is None else str(content)
+
+
+def from_json(value: Any, name: str) -> Any:
+    """Parse a value that may be given as JSON text. Blank text is no value."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value) if value.strip() else None
+    except ValueError as error:
+        raise ValueError(f"its {name} must be JSON, but {value[:60]!r} is not ({error}). Correct it.") from error
+
+
+def _tool_calls(value: Any) -> list[dict[str, Any]]:
+    calls = from_json(value, "function call")
+    calls = calls if isinstance(calls, list) else [calls]
+    if not all(isinstance(call, dict) and "name" in call for call in calls):
+        raise ValueError('a function call must look like {"name": "...", "arguments": {...}}. Correct it.')
+    return [{"type": "function", "function": {"arguments": {}} | call} for call in calls]
+
+
+def _calling_turn(message: Turn) -> Turn:
+    """A turn whose content is the call, perhaps after reasoning."""
+    content, reasoning = message.get("content"), ""
+    if isinstance(content, str):
+        reasoning = "".join(re.findall(r"\A\s*<think>.*?</think>\s*", content, re.DOTALL))
+        content = content.removeprefix(reasoning).strip().removeprefix("<tool_call>").removesuffix("</tool_call>")
+    return message | {"role": "assistant", "content": reasoning, "tool_calls": _tool_calls(content)}
+
+
+def _with_parts(message: Turn, joins_text: bool) -> Turn:
+    """Read the parts that keep their payload under `value`, as LLaMA-Factory's do."""
+    message, parts = dict(message), []
+    for part in message["content"]:
+        if not isinstance(part, dict) or "type" not in part:
+            raise ValueError("the `content` of a turn must be text, or a list of parts with a `type`. Correct it.")
+        kind, value = part["type"], part.get("value")
+        joins_text = joins_text or value is not None
+        if value is None:
+            parts.append(part)
+        elif kind == "reasoning":
+            message["reasoning_content"] = value
+        elif kind == "tool_call":
+            message["tool_calls"] = [*message.get("tool_calls", ()), *_tool_calls(value)]
+        else:
+            parts.append({"type": kind, kind: value})
+    message["content"] = parts
+    if joins_text and all(part["type"] == "text" for part in parts):
+        message["content"] = text_of(message)
+    return message
+
+
+def _joined(said: Turn, calling: Turn) -> Turn:
+    """ms-swift gives the text of an answer, and each of its calls, a turn. Each may have a mark."""
+    turn = {key: value for key, value in calling.items() if key not in LOSS_KEYS} | said
+    turn["content"] = text_of(said) + calling["content"]
+    turn["tool_calls"] = [*said.get("tool_calls", ()), *calling["tool_calls"]]
+    is_trained = not is_masked(calling)
+    if said.get("tool_calls") and said.get(CALLS_KEY, not is_masked(said)) != is_trained:
+        raise ValueError("the calls of one answer have different `loss` marks. Give them all the same.")
+    if is_trained == is_masked(said):
+        turn |= {"weight": int(not is_trained), CALLS_KEY: is_trained}
+    return turn
+
+
+def _turn(original: object, joins_text: bool) -> Turn:
+    if not isinstance(original, dict) or not isinstance(original.get("role") or original.get("from"), str):
+        raise ValueError(f'a turn must look like {{"role": "user", "content": "..."}}, not {str(original)[:60]!r}.')
+    if len(original) == 2 and type(original.get("content")) is str and original.get("role") in _PLAIN_ROLES:
+        return original
+    names = {"from": "role", "value": "content"}
+    message: dict[Any, Any] = {names.get(key, key): value for key, value in original.items() if value is not None}
+    if "content" in original or "value" in original:
+        message.setdefault("content", None)
+    message["role"] = ROLES.get(message["role"].strip().lower(), message["role"])
+    _settle_marks(message)
+    if isinstance(message.get("content"), list):
+        message = _with_parts(message, joins_text)
+    if "function_call" in message:  # OpenAI's older form
+        message["tool_calls"] = _tool_calls(message.pop("function_call"))
+        message["content"] = message.get("content") or ""
+    return message
+
+
+def read_turns(value: Any, role: str, joins_text: bool = False) -> list[Message]:
+    """
+    Return `value`, which is text, a turn or a list of turns, as a list of turns. It is not modified.
+
+    Args:
+        role (`str`):
+            Who speaks, if `value` is text.
+        joins_text (`bool`):
+            Whether a turn that has only text parts becomes a string, as the templates of text models expect.
+    """
+    if isinstance(value, str | int | float):
+        return [{"role": role, "content": str(value)}]
+    turns: list[Turn] = []
+    for original in value if isinstance(value, list) else [value]:
+        turn = _turn(original, joins_text)
+        if turn["role"] == "function_call":
+            turn = _calling_turn(turn)
+            if turns and turns[-1]["role"] == "assistant":
+                turn = _joined(turns.pop(), turn)
+        turns.append(turn)
+    return cast(list[Message], turns)
+
+
+def read_history(value: Any) -> list[Message]:
+    """Read earlier exchanges, each a question and its answer."""
+    turns = []
+    for exchange in from_json(value, "`history`") or ():
+        if isinstance(exchange, dict):
+            turns += read_turns(exchange, "user")
+        elif isinstance(exchange, list) and len(exchange) == 2:
+            turns += read_turns(exchange[0], "user") + read_turns(exchange[1], "assistant")
+        else:
+            raise ValueError('its `history` must look like [["question", "answer"], ...]. Correct it.')
+    return turns
+
+
+def read_tools(value: Any) -> list[Any] | None:
+    """Return the tools as chat templates expect them, with each function's schema under `function`."""
+    tools = from_json(value, "`tools`") or []
+    tools = [from_json(tool, "`tools`") for tool in (tools if isinstance(tools, list) else [tools])]
+    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
+
+
+def last_turn_of(turns: list[Message], role: str) -> int:
+    """The index of the last turn that `role` speaks, or -1."""
+    return next((index for index in reversed(range(len(turns))) if turns[index]["role"] == role), -1)

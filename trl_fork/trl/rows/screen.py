@@ -1,0 +1,265 @@
+"""Render a dataset's rows once, keep their tokens if asked, and say which would teach nothing."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+from datasets import Dataset, IterableDataset
+from jinja2 import TemplateError
+
+from ..escaping import warn
+from ..media import ROW_INDEX, Row, has_media, image_size, naming_row, undecoded
+from ..media.lengths import ImageLengths
+from ..media.scanning import with_columns
+from .collate import needed_length, process
+from .example import COLUMNS, Example
+from .reading.storage import map_rows, rows_of
+from .render import Encoded, Renderer, Tokens
+from .task import Task
+
+
+# A column of what is wrong with each row, as JSON. It is cached with the tokens, so a cached dataset is warned of too.
+VERDICT = "trl_verdict"
+_DROPPED = "dropped"
+_LISTED = 20
+_NOTES = {
+    "identical": "are identical pairs: they have the same chosen and rejected answer, at least within `max_length`, "
+    "and so no preference to learn. Remove such rows, or raise `max_length` if the answers differ later.",
+    "others": "have tool results or user turns inside an answer, which are scored as if the model had written them. "
+    "Set `assistant_only_loss=True` to leave them out.",
+    "tag": "mention `<image>`, `<video>` or the model's placeholder, but have no image or video, so that is trained as "
+    "text. Add the media if they are missing.",
+    "prompt": "have a prompt that changes when the answer follows. A prompt ends in {} at inference, but not before its "
+    "answer, so the answer is trained from where they part. To avoid that, use a chat template that writes the prompt "
+    "the same way in both, or end the prompt on a token boundary.",
+}
+
+Verdict = dict[str, str]  # for `_DROPPED` the reason, and for each of `_NOTES` that applies, its detail
+
+
+def drop_reason(row: Row) -> str | None:
+    """Why a screened row is dropped, and the remedy. It continues the phrase "Row N of the dataset"."""
+    return json.loads(row.get(VERDICT) or "{}").get(_DROPPED)
+
+
+def _from_tokens(row: Row) -> Encoded:
+    prompt, sequences = list(row.get("prompt_ids", ())), []
+    for name in ("chosen", "rejected"):
+        ids = list(row[f"{name}_ids"])
+        trained = [0] * len(prompt) + list(row.get(f"{name}_mask", [1] * len(ids)))
+        sequences.append(Tokens("", prompt + ids, np.array(trained, dtype=bool)))
+    return Encoded(Example("", []), sequences, len(prompt))
+
+
+def encode_rows(rows: list[Row], renderer: Renderer, task: Task, text_field: str = "text") -> list[Encoded]:
+    """Encode rows in trl's own format. A pair without media may be tokenized already."""
+    is_given = [task.answers == 2 and "chosen_ids" in row and not has_media(row) for row in rows]
+    texts = [row for row, given in zip(rows, is_given, strict=True) if not given]
+    examples = [Example.from_row(row, renderer.processing_class, task, text_field) for row in texts]
+    if task is Task.REWARD:  # it reads a sequence as a whole
+        examples = [example.without_prompt() for example in examples]
+    encoded = iter(renderer.encode(examples))
+    return [_from_tokens(row) if given else next(encoded) for row, given in zip(rows, is_given, strict=True)]
+
+
+@dataclass
+class Screen:
+    """
+    Args:
+        task (`Task`), renderer (`Renderer`), text_field (`str`):
+            How a row is encoded.
+        limit (`int`, *optional*):
+            The length at which the end of a sequence is cut off, or past which a reward model's row is dropped.
+        name (`str`):
+            The name of the dataset.
+        columns (`tuple[str, ...]`):
+            Those of `task.tokens` that are to be written.
+        is_lenient (`bool`):
+            Whether a row that cannot be encoded is kept, because the user's collator may know better.
+    """
+
+    task: Task
+    renderer: Renderer
+    text_field: str
+    limit: int | None
+    name: str
+    columns: tuple[str, ...] = ()
+    is_lenient: bool = False
+
+    @cached_property
+    def _image_lengths(self) -> ImageLengths:
+        return ImageLengths(self.renderer.processing_class)
+
+    def media_length(self, encoded: Encoded) -> int:
+        """The number of tokens that a row gains when the processor expands its placeholders."""
+        media, length = encoded.example.media, len(encoded.sequences[0].ids)
+        if media.videos:
+            inputs, _ = process(self.renderer, [encoded], [media.decode(self.renderer.processing_class)])
+            return len(inputs[0]["input_ids"]) - length
+        sizes = [image_size(source) for source in media.images]
+        if self.limit is None or not hasattr(self.renderer.processing_class, "image_token"):
+            return 0
+        return sum(self._image_lengths(size, (self.limit - length) // len(sizes)) for size in sizes)
+
+    def _too_long(self, encoded: Encoded, gained: int) -> str | None:
+        if self.limit is None:
+            return None
+        if self.task is Task.REWARD:
+            length = max(len(sequence.ids) for sequence in encoded.sequences)
+            reason = f"has {length:,} tokens, and a reward model reads whole rows of up to max_length={self.limit}."
+            return (
+                f"{reason} Raise `max_length`, set it to `None`, or shorten the rows." if length > self.limit else None
+            )
+        length, first = encoded.prompt_length + gained, encoded.sequences[0]
+        if self.task is Task.SFT:
+            length = needed_length(first.ids, first.trained, self.renderer.media_ids) - 1 + gained
+        if length < self.limit:
+            return None
+        media = f" (about {gained:,} from its images or videos)" if gained else ""
+        remedy = "lower the image size or the number of frames" if gained else "shorten the prompts"
+        return (
+            f"has {length:,} prompt tokens{media}, so max_length={self.limit} leaves no completion. Raise "
+            f"`max_length`, set it to `None`, or {remedy}."
+        )
+
+    def verdict(self, encoded: Encoded) -> Verdict:
+        example, first, gained = encoded.example, encoded.sequences[0], self.media_length(encoded)
+        if reason := self._too_long(encoded, gained):
+            return {_DROPPED: reason}
+        verdict = {}
+        kept = slice(None if self.limit is None else self.limit - gained)
+        if self.task.answers == 2 and first.ids[kept] == encoded.sequences[1].ids[kept]:
+            verdict["identical"] = ""
+        if self.task is Task.DPO and example.is_chat and first.turns is None:
+            if any(turn["role"] != "assistant" for answer in example.answers for turn in answer):
+                verdict["others"] = ""
+        if self.renderer.beside_media and not example.media:
+            tags = ["<image>", "<video>", *self.renderer.tokenizer.convert_ids_to_tokens(self.renderer.media_ids)]
+            if any(tag in first.text for tag in tags):
+                verdict["tag"] = ""
+        if encoded.lost_prompt:
+            verdict["prompt"] = repr(self.renderer.tokenizer.decode(encoded.lost_prompt))
+        return verdict
+
+    def tokens(self, encoded: Encoded) -> list[np.ndarray]:
+        """The values of `columns`."""
+        ids = [np.array(sequence.ids, dtype=np.int32) for sequence in encoded.sequences]
+        if self.task is Task.SFT:
+            return [ids[0], np.where(encoded.sequences[0].trained, ids[0], -100)]
+        if self.task is Task.REWARD:
+            return ids
+        start = encoded.prompt_length
+        masks = [sequence.trained[start:].astype(np.int8) for sequence in encoded.sequences]
+        if "chosen_mask" not in self.columns and not all(mask.all() for mask in masks):
+            raise ValueError(
+                "an answer has a turn that is not to be scored. Use the default collator, which skips it."
+            )
+        return [ids[0][:start], *(item[start:] for item in ids), *masks]
+
+    def _results(self, rows: list[Row]) -> Iterator[dict[str, np.ndarray | str | None]]:
+        for encoded in encode_rows(rows, self.renderer, self.task, self.text_field):
+            verdict = self.verdict(encoded)
+            tokens = dict(zip(self.columns, self.tokens(encoded), strict=False)) if self.columns else {}
+            yield {**tokens, VERDICT: json.dumps(verdict) if verdict else None}
+
+    def _one(self, row: Row, index: int) -> dict[str, np.ndarray | str | None]:
+        try:
+            with naming_row(row.get(ROW_INDEX, index), self.name):
+                return next(self._results([self._unstale(row)]))
+        except ValueError:
+            if self.is_lenient:
+                return {VERDICT: None}
+            raise
+
+    def _unstale(self, row: Row) -> Row:
+        """Leave out the tokens of an earlier preparation."""
+        return {key: value for key, value in row.items() if key not in self.columns}
+
+    def _of_stream(self, row: Row, index: int) -> Row:
+        result = self._one(row, index)
+        return {key: value.tolist() if isinstance(value, np.ndarray) else value for key, value in result.items()}
+
+    def _of_batch(self, batch: Row, indices: list[int]) -> pa.Table:
+        rows = list(rows_of(batch))
+        try:
+            results = list(self._results(rows))
+        except (ValueError, TemplateError):  # one by one, to name the row
+            results = list(map(self._one, rows, indices))
+        columns = {name: pa.array([result[name] for result in results]) for name in self.columns}
+        return pa.table(columns | {VERDICT: pa.array([result[VERDICT] for result in results], pa.string())})
+
+    def judged(self, dataset: Dataset | IterableDataset, num_proc: int | None) -> Dataset | IterableDataset:
+        """Add `columns` and `VERDICT`."""
+        if isinstance(dataset, IterableDataset):
+            return dataset.map(self._of_stream, with_indices=True)
+        dataset = dataset.remove_columns([name for name in self.columns if name in dataset.column_names])
+        names = [
+            name for name in dataset.column_names if name in (*COLUMNS, *self.task.tokens, self.text_field, ROW_INDEX)
+        ]
+        text = undecoded(dataset.select_columns(names).with_format(None))
+        options = {"batched": True, "with_indices": True, "remove_columns": names, "num_proc": num_proc}
+        if self.renderer.beside_media:  # rows may hold their images, or name files that have changed
+            options |= {"batch_size": 8, "load_from_cache_file": False}
+        label = f"{'Tokenizing' if self.columns else 'Checking'} {self.name} dataset"
+        key = type(self), self.task, self.renderer.fingerprint(), self.text_field, self.limit, self.columns
+        added = map_rows(text, self._of_batch, key, desc=label, **{"batch_size": 256} | options)
+        return with_columns(dataset, added)
+
+
+@dataclass
+class _Tally:
+    """Keeps the rows that are not dropped, and counts the verdicts."""
+
+    name: str
+    is_stream: bool
+    rows: defaultdict[str, dict[int, None]] = field(default_factory=lambda: defaultdict(dict))
+    details: Verdict = field(default_factory=dict)
+
+    def __call__(self, row: Row, index: int) -> bool:
+        verdict = json.loads(row[VERDICT] or "{}")
+        index = row.get(ROW_INDEX, index)
+        for kind, detail in verdict.items():
+            detail = f"Row {index} of the {self.name} dataset {detail}" if kind == _DROPPED else detail
+            self.details.setdefault(kind, detail)
+            is_new = self.is_stream and index not in self.rows[kind]
+            self.rows[kind][index] = None
+            count = len(self.rows[kind])
+            if is_new and kind == _DROPPED:
+                warn(f"Dropped a row ({count:,} so far). {detail}")
+            elif is_new and (count <= 10 or count % 1000 == 0):
+                note = _NOTES[kind].format(detail)
+                warn(f"Row {index} of the {self.name} dataset is among the rows ({count:,} so far) that {note}")
+        return _DROPPED not in verdict
+
+    def announce(self, total: int) -> None:
+        for kind, rows in self.rows.items():
+            listed = ", ".join(map(str, list(rows)[:_LISTED]))
+            more = f" and {len(rows) - _LISTED:,} more" if len(rows) > _LISTED else ""
+            share = f"{len(rows):,} of {total:,} rows of the {self.name} dataset (rows {listed}{more})"
+            detail = self.details[kind]
+            warn(f"Dropped {share}. {detail}" if kind == _DROPPED else f"{share} {_NOTES[kind].format(detail)}")
+
+
+def screened(judged: Dataset | IterableDataset, name: str) -> Dataset | IterableDataset:
+    """Drop the rows that are too long, and warn of every verdict. A stream is screened as it is read."""
+    tally = _Tally(name, isinstance(judged, IterableDataset))
+    if isinstance(judged, IterableDataset):
+        result = judged.filter(tally, with_indices=True)
+        is_empty = next(iter(result), None) is None
+    else:
+        view = judged.select_columns([key for key in (VERDICT, ROW_INDEX) if key in judged.column_names])
+        rows = (row for batch in view.with_format(None).iter(4096) for row in rows_of(batch))
+        kept = [index for index, row in enumerate(rows) if row[VERDICT] is None or tally(row, index)]
+        result, is_empty = judged.select(kept) if len(kept) < len(judged) else judged, not kept
+    if is_empty and _DROPPED in tally.rows:
+        count = len(tally.rows[_DROPPED])
+        raise ValueError(
+            f"No row of the {name} dataset is left: all {count:,} are too long. {tally.details[_DROPPED]}"
+        )
+    if isinstance(judged, Dataset):
+        tally.announce(len(judged))
+    return result.remove_columns(VERDICT)

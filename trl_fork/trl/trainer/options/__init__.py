@@ -1,0 +1,1 @@
+"""The config fields that several trainers share, each defined once."""
