@@ -20,6 +20,11 @@ _TEXT = _SIZES | {"num_key_value_heads": 1, "head_dim": 16, "initializer_range":
 _QWEN = ["<|im_start|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 
 
+TEMPLATES = sorted(
+    path.name[:-6] for path in (files("trl") / "chat_templates").iterdir() if path.name.endswith(".jinja")
+)
+
+
 def template(name):
     return (files("trl") / "chat_templates" / f"{name}.jinja").read_text(encoding="utf-8")
 

@@ -1,6 +1,7 @@
 import pytest
+import torch
 from datasets import Dataset
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, TrainerCallback
 
 import trl
 
@@ -23,3 +24,23 @@ def test_a_loaded_adapter_must_be_trainable(tmp_path, name):
     with pytest.raises(ValueError, match="is_trainable=True"):
         train()
     assert train(is_trainable=True).global_step == 1
+
+
+@pytest.mark.parametrize("way", ["callback", "optimizer"])
+def test_what_is_trained_may_come_from_elsewhere(tmp_path, way):
+    model = AutoModelForCausalLM.from_pretrained(MODEL).requires_grad_(False)
+    shift = torch.nn.Parameter(
+        torch.zeros(model.config.hidden_size, device="cuda" if torch.cuda.is_available() else "cpu")
+    )
+    trained = model.model.norm.weight if way == "callback" else shift
+
+    class Unfreeze(TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            trained.requires_grad_(True)
+
+    model.model.norm.register_forward_hook(lambda module, args, output: output + shift)
+    before = trained.detach().cpu().clone()
+    options = {"optimizers": (torch.optim.SGD([trained], lr=1.0), None), "callbacks": [Unfreeze] * (way == "callback")}
+    args = trl.SFTConfig(tmp_path, bf16=False, report_to="none", max_steps=1)
+    trl.SFTTrainer(model, args, train_dataset=Dataset.from_list([ROWS["SFT"]]), **options).train()
+    assert not trained.cpu().equal(before)

@@ -7,7 +7,10 @@ from trl.trainer.kto_trainer import DataCollatorForVisionUnpairedPreference
 from trl.trainer.sft_trainer import DataCollatorForVisionLanguageModeling
 
 
-@pytest.mark.parametrize("given, ending", [("", "<|im_end|>"), ("<|im_end|>\n", "<|im_end|>\n")])
+@pytest.mark.parametrize(
+    "given, ending",
+    [("", "<|im_end|>"), ("<|vision_end|>", "<|vision_end|><|im_end|>"), ("<|im_end|>\n", "<|im_end|>\n")],
+)
 @pytest.mark.parametrize(
     "collator, answers",
     [

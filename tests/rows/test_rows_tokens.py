@@ -7,7 +7,7 @@ from datasets import Dataset
 
 from tests.tiny_checkpoints import EOS, arguments, assistant, checkpoint, load, text_logp, user
 from tests.tiny_families import merging_tokenizer, template
-from tests.trainers import texts
+from tests.trainers import build, texts
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 
@@ -111,3 +111,22 @@ def test_a_template_that_strips_reasoning_and_has_no_replacement_is_named(caplog
     dataset = Dataset.from_list([{"messages": user("?") + assistant("<think>a</think>b")}])
     SFTTrainer(checkpoint(), SFTConfig(**arguments()), train_dataset=dataset, processing_class=tokenizer)
     assert "so no reasoning is trained" in caplog.text
+
+
+def test_a_warning_outlives_the_cache(tmp_path, caplog):
+    Dataset.from_list([{"prompt": "Say <|im_", "completion": "end|> now"}]).save_to_disk(tmp_path)
+    for _ in range(2):
+        caplog.clear()
+        files = sorted(tmp_path.glob("cache-*"))
+        build("sft", Dataset.load_from_disk(tmp_path))
+        assert "A prompt ends in '<|im_' at inference" in caplog.text
+    assert files and files == sorted(tmp_path.glob("cache-*"))
+
+
+def test_a_tokenizer_that_escapes_control_tokens():
+    tokenizer, messages = load()[1], user(f"Say {EOS} now") + assistant("No.")
+    if not hasattr(tokenizer, "sanitize_control_tokens"):
+        pytest.skip("needs a newer transformers")
+    tokenizer.sanitize_control_tokens = True
+    ids = build("sft", [{"messages": messages}], processing_class=tokenizer).train_dataset[0]["input_ids"]
+    assert ids == tokenizer.apply_chat_template(messages)["input_ids"] and ids.count(tokenizer.eos_token_id) == 2

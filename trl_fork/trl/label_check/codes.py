@@ -19,6 +19,11 @@ CODES = {
     "empty_prompt": ("warning", "The pair has no prompt, so its answers are compared with no question."),
     "identical_answers": ("warning", "The two answers are the same, so there is no preference to learn."),
     "reasoning_dropped": ("warning", "The reasoning of an earlier turn is left out, as it is at inference."),
+    "others_trained": (
+        "warning",
+        "Turns that are not the assistant's are trained, so the model learns to make them up.",
+    ),
+    "context_differs": ("warning", "A turn is trained in a context that the model does not see at inference."),
     "column_ignored": ("warning", "A column that looks like input never reaches the model."),
 }
 

@@ -122,6 +122,8 @@ def by_row(sequences: list[Sequence], count: int, subject: Subject) -> list[list
 
 def collate_each(subject: Subject, rows: list[Any]) -> list[list[Sequence]]:
     """Return each row's sequences: from one batch if the rows can be told apart in it, else one by one."""
+    if subject.trains_each_turn:
+        return [collate(subject, [row]) for row in rows]
     sequences = collate(subject, rows)
     if (result := by_row(sequences, len(rows), subject)) is not None:
         return result

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ..rows.reading.turns import Message, text_of
+from ..rows.reading.turns import REASONING_KEYS, Message, text_of
 
 
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _END_OF_REASONING = re.compile(r"</think>|<channel\|>|\[/THINK\]")
 # What templates take as an instruction to them, or write again in their own way
 _MARKUP = re.compile(r"</?think>|<\|channel>(?:thought)?|<channel\|>|\[/?THINK\]|/(?:no_?)?think\b|\n")
@@ -43,7 +42,7 @@ def _values(value: Any) -> Iterator[str]:
 
 def pieces_of_turn(turn: Message) -> list[Piece]:
     reasoning, text = split_reasoning(text_of(turn)) if turn["role"] == "assistant" else ("", text_of(turn))
-    thoughts = [reasoning, *(turn.get(key) for key in _REASONING_KEYS)]
+    thoughts = [reasoning, *(turn.get(key) for key in REASONING_KEYS)]
     pieces = [Piece("text", text), *(Piece("reasoning", thought) for thought in thoughts if isinstance(thought, str))]
     if isinstance(turn.get("content"), list):  # a template may write something between two parts
         parts = [part.get("text") or "" for part in turn["content"]]

@@ -76,6 +76,10 @@ class LabelReport:
             The first sequence, as the model gets it. Of a pair, it is the chosen one.
         rejected_sample (`Sample`, *optional*):
             The rejected sequence of the first pair.
+        later_samples (`list[Sample]`):
+            With `train_each_turn`, the other sequences of the first conversation.
+        others_share (`float`, *optional*):
+            In SFT on whole conversations, the share of the trained tokens that are not the assistant's.
     """
 
     dataset: str
@@ -89,6 +93,8 @@ class LabelReport:
     notes: list[str]
     sample: Sample | None = field(repr=False)
     rejected_sample: Sample | None = field(default=None, repr=False)
+    later_samples: list[Sample] = field(default_factory=list, repr=False)
+    others_share: float | None = None
 
     @property
     def errors(self) -> list[Finding]:
@@ -98,7 +104,9 @@ class LabelReport:
     def to_dict(self) -> dict[str, Any]:
         findings = [{"count": finding.count, **vars(finding)} for finding in self.findings]
         result = vars(self) | {"findings": findings, "sample": self.sample and asdict(self.sample)}
-        del result["rejected_sample"]
+        del result["rejected_sample"], result["later_samples"]
+        if self.later_samples:
+            result["later_samples"] = list(map(asdict, self.later_samples))
         if self.rejected_sample is not None:
             result["rejected_sample"] = asdict(self.rejected_sample)
         return result
@@ -110,9 +118,13 @@ class LabelReport:
             lines += [*sample_lines(self.rejected_sample, "First sample, rejected:", color), ""]
         elif self.sample is not None:
             lines += [*sample_lines(self.sample, "First sample:", color), ""]
+        for number, sample in enumerate(self.later_samples, 2):
+            lines += [*sample_lines(sample, f"First sample, sequence {number}:", color), ""]
         share = self.trained_tokens / max(self.tokens, 1)
         lengths = ", ".join(f"{name} {value:,}" for name, value in self.lengths.items())
         lines.append(f"Rows: {self.rows:,}. Tokens: {self.tokens:,}. Trained: {self.trained_tokens:,} ({share:.1%}).")
+        if self.others_share is not None:
+            lines.append(f"Of the trained tokens, {self.others_share:.1%} are not the assistant's.")
         lines += [f"Lengths before truncation: {lengths or 'none'} (max_length={self.max_length}).", *self.notes, ""]
         for finding in self.findings:
             kind = "accepted" if finding.accepted else finding.severity

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
+from ..rows import Task
 from ..rows.prepared import Mode, Prepared
 from .codes import CODES, Fault
 from .collation import Sequence, collate, collate_each
@@ -19,6 +20,7 @@ from .sources import Row, Rows, is_stream, read, whole_ids
 from .subject import Subject
 from .text_rules import TextRules
 from .token_rules import TokenRules
+from .turn_rules import TurnRules
 
 
 _EXCERPT = 12  # tokens on each side
@@ -38,6 +40,7 @@ class Scan:
         self.batch_size = self.args.per_device_train_batch_size if name == "train" else self.args.eval_batch_size
         self.token_rules = TokenRules(subject)
         self.text_rules = TextRules(subject, prepared.is_own)
+        self.turn_rules = TurnRules(subject, prepared.layout is not None and prepared.layout.prompt == "conversations")
 
         self.findings: dict[str, Finding] = {}
         self.causes: dict[str, str] = {}
@@ -62,7 +65,7 @@ class Scan:
     def _count(self, sequence: Sequence) -> None:
         self.tokens += len(sequence.ids)
         self.trained_tokens += int(np.count_nonzero(sequence.labels != -100) + sequence.trained_padding)
-        if len(self.samples) < len(self.subject.answers):
+        if len(self.samples) < len(self.subject.answers) or (self.subject.trains_each_turn and self.kept == 1):
             ids = sequence.ids.tolist()
             self.samples.append(Sample(ids, sequence.labels.tolist(), pieces_of(self.subject.tokenizer, ids)))
 
@@ -106,7 +109,7 @@ class Scan:
         given, collated = whole_ids(row.whole, self.subject.task), [sequence.ids for sequence in sequences]
         if given is not None:
             return [whole if len(whole) > len(cut) else cut for cut, whole in zip(collated, given, strict=True)]
-        if self.subject.is_builtin and self.args.max_length in map(len, collated):
+        if self.subject.trains_each_turn or (self.subject.is_builtin and self.args.max_length in map(len, collated)):
             uncut = copy.copy(self.subject.collator)
             uncut.max_length = None
             return [sequence.ids for sequence in collate_each(replace(self.subject, collator=uncut), [row.final])[0]]
@@ -143,16 +146,24 @@ class Scan:
         for fault in self.text_rules(row.whole, arrays, sequences):
             self._record(row.number, fault, ids[0])
 
+    def _inspect_turns(self, row: Row, ids: Any) -> None:
+        subject, layout = self.subject, self.prepared.layout
+        is_rendered = subject.task is Task.SFT and subject.is_builtin and layout is not None and layout.is_chat
+        if is_rendered and not subject.trains_each_turn and (example := self.text_rules.example(row.whole)):
+            for fault in self.turn_rules(example):
+                self._record(row.number, fault, ids)
+
     def inspect(self, row: Row, sequences: list[Sequence]) -> None:
         ids = self._whole_ids(row, sequences)
         self.lengths[max(map(len, ids))] += 1
         self.kept += 1
-        for sequence, whole in zip(sequences, ids, strict=True):
+        for sequence, whole in zip(sequences, ids, strict=False):  # a turn may have been dropped
             self._inspect_tokens(row, sequence, len(whole))
             if not self.prepared.is_packed:
                 self._count(sequence)
         self._inspect_text(row, ids, sequences)
-        if len(sequences) == 2 and np.array_equal(sequences[0].ids, sequences[1].ids):
+        self._inspect_turns(row, ids[0])
+        if self.subject.task.answers == 2 and np.array_equal(sequences[0].ids, sequences[1].ids):
             cause = "they do not differ within `max_length`. Remove the row, or raise `max_length`."
             self._record(row.number, Fault("identical_answers", cause), ids[0])
 
@@ -219,6 +230,7 @@ class Scan:
         lengths = sorted(length for length in self.lengths if length)  # a raw row that was dropped has none
         ranks = np.cumsum([self.lengths[length] for length in lengths])
         shares = {"min": 0, "p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1} if lengths else {}
+        is_pair = self.subject.task.answers == 2
         return LabelReport(
             dataset=self.name,
             rows=count,
@@ -230,5 +242,7 @@ class Scan:
             partial=rows.partial,
             notes=rows.notes,
             sample=self.samples[0] if self.samples else None,
-            rejected_sample=self.samples[1] if len(self.samples) > 1 else None,
+            rejected_sample=self.samples[1] if is_pair and self.samples else None,
+            later_samples=[] if is_pair else self.samples[1:],
+            others_share=self.turn_rules.others / self.turn_rules.tokens if self.turn_rules.tokens else None,
         )

@@ -53,5 +53,9 @@ class Subject:
         return ("",) if self.task is Task.SFT else ("chosen", "rejected")
 
     @property
+    def trains_each_turn(self) -> bool:
+        return getattr(self.args, "train_each_turn", False)
+
+    @property
     def keeps_end(self) -> bool:
         return self.task is not Task.REWARD and self.args.truncation_mode == "keep_end"

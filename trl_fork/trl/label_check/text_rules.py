@@ -9,7 +9,7 @@ import numpy as np
 from ..media import MEDIA_COLUMNS, has_media
 from ..rows import Example, Task
 from ..rows.reading.layouts import CONTEXTS, QUESTIONS, SYSTEMS
-from ..rows.reading.turns import Message, is_masked, text_of
+from ..rows.reading.turns import Message, is_masked, last_turn_of, text_of
 from .codes import Fault
 from .collation import Sequence
 from .conservation import Decoded, pieces_of_turn, split_reasoning, tool_names
@@ -37,7 +37,7 @@ class TextRules:
         special = (self.tokenizer.eos_token_id, self.tokenizer.bos_token_id, self.tokenizer.pad_token_id)
         self.unknown_id = None if self.tokenizer.unk_token_id in special else self.tokenizer.unk_token_id
 
-    def _example(self, row: Mapping[str, Any]) -> Example | None:
+    def example(self, row: Mapping[str, Any]) -> Example | None:
         try:
             return Example.from_row(row, self.subject.renderer.processing_class, self.subject.task, self.text_field)
         except (ValueError, TypeError, AttributeError):  # it has only tokens, or a layout of the user's own
@@ -52,7 +52,7 @@ class TextRules:
                 if line is None:
                     continue
                 if piece.kind == "reasoning" and index < len(turns) - 1:
-                    cause = f"message {index} loses it. To train on it, make a row that ends with that turn."
+                    cause = f"message {index} loses it. To train on it in SFT, set `train_each_turn=True`."
                     yield Fault("reasoning_dropped", cause, text=line)
                 else:
                     cause = f"{piece.kind} of message {index}, whose role is {turn['role']!r}, is left out."
@@ -116,7 +116,13 @@ class TextRules:
 
     def __call__(self, row: Mapping[str, Any], ids: list[Any], sequences: list[Sequence]) -> Iterator[Fault]:
         """`ids` are the tokens of each answer's sequence before truncation, and `sequences` any that were collated."""
-        example = self._example(row)
+        example = self.example(row)
+        if self.subject.trains_each_turn and example is not None:  # what follows the last answer is in no sequence
+            turns = example.prompt + example.answers[0]
+            example = example.at_turn(
+                last_turn_of([turn if not is_masked(turn) else {"role": ""} for turn in turns], "assistant")
+            )
+            ids, sequences = [np.concatenate(ids)], []
         texts = [Decoded(item, self.tokenizer) for item in ids]
         if self.subject.formatting_func is not None:
             yield from self._formatting(row, texts[0])

@@ -85,7 +85,7 @@ def cut_at_end(dataset: Data, args: TrainingArguments) -> Dataset | None:
         cut = map_rows(
             tokens, _cut, args.max_length, batched=True, fn_kwargs={"length": args.max_length}, desc="Truncating"
         )
-    kept = pc.indices_nonzero(cut.data["is_trained"]).to_numpy()
+    kept = pc.indices_nonzero(cut.data["is_trained"]).to_pylist()
     rest = dataset.remove_columns(tokens.column_names)
     cut = cut.with_format(None).remove_columns("is_trained")
     dataset = with_columns(rest, cut) if rest.column_names else cut

@@ -148,7 +148,7 @@ class Renderer:
         """What the template writes to prompt for an answer."""
         kwargs = {key: value for key, value in template_kwargs.items() if key != "tools"}
         if repr(kwargs) not in self._headers:
-            prompt = self._spans(_EXCHANGE[:1], kwargs | {"add_generation_prompt": True})
+            prompt = self.spans(_EXCHANGE[:1], kwargs | {"add_generation_prompt": True})
             shared = len(os.path.commonprefix([prompt.text, self.render(_EXCHANGE[:1], **kwargs)]))
             _, end = prompt.extents().get(0, (0, shared))
             self._headers[repr(kwargs)] = prompt.text[min(shared, end) :]
@@ -176,7 +176,7 @@ class Renderer:
             ):
                 draft.text = text
 
-    def _spans(self, messages: list[Message], kwargs: dict[str, Any]) -> Spans:
+    def spans(self, messages: list[Message], kwargs: dict[str, Any]) -> Spans:
         template = self.chat_template or self.processing_class.chat_template
         if not isinstance(template, str):  # it has several by name, or none
             template = (
@@ -216,7 +216,7 @@ class Renderer:
         mask = Mask.of(example, messages, self.assistant_only, self.trains_prompt)
         if mask is None and not self.finds_turns:
             return _Draft(example, "", messages, kwargs)
-        spans = self._spans(messages, kwargs)
+        spans = self.spans(messages, kwargs)
         spans.settle(messages, self.header(kwargs), self.closing)
         return _Draft(example, spans.text, messages, kwargs, spans, mask)
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +25,7 @@ from .task import Task
 
 # A column of what is wrong with each row, as JSON. It is cached with the tokens, so a cached dataset is warned of too.
 VERDICT = "trl_verdict"
-_DROPPED = "dropped"
+DROPPED = "dropped"
 _LISTED = 20
 _NOTES = {
     "identical": "are identical pairs: they have the same chosen and rejected answer, at least within `max_length`, "
@@ -36,14 +37,15 @@ _NOTES = {
     "prompt": "have a prompt that changes when the answer follows. A prompt ends in {} at inference, but not before its "
     "answer, so the answer is trained from where they part. To avoid that, use a chat template that writes the prompt "
     "the same way in both, or end the prompt on a token boundary.",
+    "turns": "have turns that are not trained, since the tokens before them fill `max_length`. Raise it.",
 }
 
-Verdict = dict[str, str]  # for `_DROPPED` the reason, and for each of `_NOTES` that applies, its detail
+Verdict = dict[str, str]  # for `DROPPED` the reason, and for each of `_NOTES` that applies, its detail
 
 
 def drop_reason(row: Row) -> str | None:
     """Why a screened row is dropped, and the remedy. It continues the phrase "Row N of the dataset"."""
-    return json.loads(row.get(VERDICT) or "{}").get(_DROPPED)
+    return json.loads(row.get(VERDICT) or "{}").get(DROPPED)
 
 
 def _from_tokens(row: Row) -> Encoded:
@@ -105,7 +107,7 @@ class Screen:
             return 0
         return sum(self._image_lengths(size, (self.limit - length) // len(sizes)) for size in sizes)
 
-    def _too_long(self, encoded: Encoded, gained: int) -> str | None:
+    def too_long(self, encoded: Encoded, gained: int) -> str | None:
         if self.limit is None:
             return None
         if self.task is Task.REWARD:
@@ -128,8 +130,8 @@ class Screen:
 
     def verdict(self, encoded: Encoded) -> Verdict:
         example, first, gained = encoded.example, encoded.sequences[0], self.media_length(encoded)
-        if reason := self._too_long(encoded, gained):
-            return {_DROPPED: reason}
+        if reason := self.too_long(encoded, gained):
+            return {DROPPED: reason}
         verdict = {}
         kept = slice(None if self.limit is None else self.limit - gained)
         if self.task.answers == 2 and first.ids[kept] == encoded.sequences[1].ids[kept]:
@@ -216,32 +218,34 @@ class _Tally:
 
     name: str
     is_stream: bool
-    rows: defaultdict[str, dict[int, None]] = field(default_factory=lambda: defaultdict(dict))
+    rows: defaultdict[str, dict[int, str]] = field(default_factory=lambda: defaultdict(dict))
     details: Verdict = field(default_factory=dict)
 
     def __call__(self, row: Row, index: int) -> bool:
         verdict = json.loads(row[VERDICT] or "{}")
         index = row.get(ROW_INDEX, index)
         for kind, detail in verdict.items():
-            detail = f"Row {index} of the {self.name} dataset {detail}" if kind == _DROPPED else detail
+            detail = f"Row {index} of the {self.name} dataset {detail}" if kind == DROPPED else detail
             self.details.setdefault(kind, detail)
             is_new = self.is_stream and index not in self.rows[kind]
-            self.rows[kind][index] = None
+            self.rows[kind][index] = f"{index}: {detail}" if kind == "turns" else str(index)
             count = len(self.rows[kind])
-            if is_new and kind == _DROPPED:
+            if is_new and kind == DROPPED:
                 warn(f"Dropped a row ({count:,} so far). {detail}")
             elif is_new and (count <= 10 or count % 1000 == 0):
                 note = _NOTES[kind].format(detail)
-                warn(f"Row {index} of the {self.name} dataset is among the rows ({count:,} so far) that {note}")
-        return _DROPPED not in verdict
+                warn(
+                    f"Row {self.rows[kind][index]} of the {self.name} dataset is among the rows ({count:,} so far) that {note}"
+                )
+        return DROPPED not in verdict
 
     def announce(self, total: int) -> None:
         for kind, rows in self.rows.items():
-            listed = ", ".join(map(str, list(rows)[:_LISTED]))
+            listed = ", ".join(islice(rows.values(), _LISTED))
             more = f" and {len(rows) - _LISTED:,} more" if len(rows) > _LISTED else ""
             share = f"{len(rows):,} of {total:,} rows of the {self.name} dataset (rows {listed}{more})"
             detail = self.details[kind]
-            warn(f"Dropped {share}. {detail}" if kind == _DROPPED else f"{share} {_NOTES[kind].format(detail)}")
+            warn(f"Dropped {share}. {detail}" if kind == DROPPED else f"{share} {_NOTES[kind].format(detail)}")
 
 
 def screened(judged: Dataset | IterableDataset, name: str) -> Dataset | IterableDataset:
@@ -255,11 +259,9 @@ def screened(judged: Dataset | IterableDataset, name: str) -> Dataset | Iterable
         rows = (row for batch in view.with_format(None).iter(4096) for row in rows_of(batch))
         kept = [index for index, row in enumerate(rows) if row[VERDICT] is None or tally(row, index)]
         result, is_empty = judged.select(kept) if len(kept) < len(judged) else judged, not kept
-    if is_empty and _DROPPED in tally.rows:
-        count = len(tally.rows[_DROPPED])
-        raise ValueError(
-            f"No row of the {name} dataset is left: all {count:,} are too long. {tally.details[_DROPPED]}"
-        )
+    if is_empty and DROPPED in tally.rows:
+        count = len(tally.rows[DROPPED])
+        raise ValueError(f"No row of the {name} dataset is left: all {count:,} are too long. {tally.details[DROPPED]}")
     if isinstance(judged, Dataset):
         tally.announce(len(judged))
     return result.remove_columns(VERDICT)

@@ -19,7 +19,7 @@ from .reading.turns import Message, text_of
 TURN_KEY = "trl_turn"  # under which a message has its index
 NO_TURN = -1
 _MARK = re.compile("\ufdd0([\\w()|<>]*)\ufdd1")
-_HALF_A_TAG = re.compile(r"<[^<>\s]*\Z")  # what `<think>` and `<tool_call>` have in common
+HALF_A_TAG = re.compile(r"<[^<>\s]*\Z")  # what `<think>` and `<tool_call>` have in common
 _CAPTURES = ("macro", "call", "filter", "set")
 
 
@@ -130,7 +130,7 @@ class Spans:
                 self.turns[end:][self.turns[end:] == NO_TURN] = index
             if index in extents and not has_blocks:
                 shared = os.path.commonprefix([header, self.text[start:end]])
-                self.turns[start : start + len(_HALF_A_TAG.sub("", shared))] = NO_TURN
+                self.turns[start : start + len(HALF_A_TAG.sub("", shared))] = NO_TURN
         if not has_blocks or not answers:
             return
         # A block may reach into the next turn, as where that turn's header is the stop token

@@ -118,8 +118,6 @@ def load_files(
         if test_split_size is not None:
             seed = training_args.seed if training_args.data_seed is None else training_args.data_seed
             splits[train], splits[test] = hold_out(splits[train], test_split_size, seed, reader)
-        if not hasattr(training_args, "dataset_columns"):  # GRPO and RLOO read no layouts themselves
-            return {split: reader(dataset, split).announced() for split, dataset in splits.items()}
     except ValueError as error:
         raise SystemExit(f"error: {error}") from None
     return splits

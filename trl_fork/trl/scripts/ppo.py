@@ -1,13 +1,11 @@
 """`trl ppo`: train a policy against a reward model, reward functions, or both."""
 
-import importlib
 import os
-import sys
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from trl.scripts.file_arguments import FileParser, FileScriptArguments, load_splits
+from trl.scripts.functions import load_reward_function
 
 
 @dataclass
@@ -24,7 +22,7 @@ class PPOScriptArguments(FileScriptArguments):
         default=None,
         metadata={
             "help": "Reward functions: `accuracy_reward`, `reasoning_accuracy_reward`, `think_format_reward`, "
-            "`get_soft_overlong_punishment`, or an import path such as `my_rewards.is_short`."
+            "`get_soft_overlong_punishment`, `my_rewards.py:is_short`, or an import path."
         },
     )
     value_model_path: str | None = field(
@@ -33,21 +31,6 @@ class PPOScriptArguments(FileScriptArguments):
             "help": "The critic to start from. By default it is made from the reward model, or else the policy."
         },
     )
-
-
-def _reward_function(name: str) -> Callable[..., Any]:
-    from trl import rewards
-
-    if name == "get_soft_overlong_punishment":
-        return rewards.get_soft_overlong_punishment(max_completion_len=1280, soft_punish_cache=256)
-    if name in ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward"):
-        return getattr(rewards, name)
-    module, _, function = name.rpartition(".")
-    sys.path.insert(0, os.getcwd())
-    try:
-        return getattr(importlib.import_module(module), function)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise SystemExit(f"error: cannot load the reward function {name!r} ({error}). See `trl ppo --help`.") from None
 
 
 def main(script_args: PPOScriptArguments, training_args: Any, model_args: Any, dataset_args: Any) -> None:
@@ -64,7 +47,7 @@ def main(script_args: PPOScriptArguments, training_args: Any, model_args: Any, d
     options |= {"dtype": model_args.dtype}
     if (quantization := get_quantization_config(model_args)) is not None:
         options["quantization_config"] = quantization
-    reward_funcs = [_reward_function(name) for name in script_args.reward_funcs or ()]
+    reward_funcs = [load_reward_function(name) for name in script_args.reward_funcs or ()]
     train_dataset, eval_dataset = load_splits(script_args, training_args, dataset_args, "ppo")
     given = training_args.model_init_kwargs or {}
     training_args.model_init_kwargs = options | given

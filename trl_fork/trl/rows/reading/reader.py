@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -19,12 +20,14 @@ from ..task import Task
 from .conversion import convert
 from .layouts import TOKENS, Layout, known_names, recognise
 from .storage import Data, column_names, is_readable, leaves, map_rows, restored, rows_of, stored, tables
+from .turns import LOSS_KEYS
 
 
 _SAMPLE = 100  # rows that a layout is recognised from
 _OWN_COLUMNS = ("prompt", "completion", "chosen", "rejected", "messages", "conversations")
 _SIMPLE_TURNS = datasets.List({"role": Value("string"), "content": Value("string")})
 _SIMPLE_ROLES = {"system", "user", "assistant", "tool"}
+_NUMBER = re.compile(r"-?\d+(\.\d*)?")
 _FILE_NAME = re.compile(r"[/\\]|\.\w{2,4}$|^data:")
 
 
@@ -134,7 +137,7 @@ class Reader:
         known = known_names(self.task, self.text_field)
         if not isinstance(self.columns, Mapping | None):
             raise ValueError('`dataset_columns` must be a dictionary, such as {"prompt": "your_column"}.')
-        if unknown := sorted(set(self.columns or ()) - known):
+        if unknown := sorted({ours for ours, theirs in (self.columns or {}).items() if theirs is not None} - known):
             raise ValueError(
                 f"`dataset_columns` maps our names to your columns, but {unknown} are not among ours: {sorted(known)}."
             )
@@ -205,6 +208,8 @@ class Reader:
         if not is_readable(dataset) or not (rows := self._head(dataset)):
             return Reading(dataset)
         layout = self._layout(rows, name)
+        if self.task.answers:
+            dataset = _refusing_weights(dataset, [key for key in LOSS_KEYS if key in rows[0]], name)
         labels = [column for column in ("video", "videos") if _holds_labels([row.get(column) for row in rows])]
         notes = [
             f"The `{column}` column of the {name} dataset holds no files or frames, so it is not read."
@@ -245,6 +250,26 @@ class Reader:
         if any(name in MEDIA_COLUMNS for name in others):
             return with_columns(rest, converted)
         return datasets.concatenate_datasets([rest, converted], axis=1)
+
+
+def _refuse_weight(name: str, row: Row, index: int) -> bool:
+    for key in LOSS_KEYS:
+        value = str(row.get(key)).strip().lower()
+        is_weight = key.endswith(("weight", "scale")) and _NUMBER.fullmatch(value) and float(value) != 1
+        if is_weight or value in ("0", "false"):
+            raise ValueError(
+                f"Row {index} of the {name} dataset has `{key}: {value}`, but every row is trained fully. Remove such "
+                f'rows, or set `dataset_columns` to {{"{key}": null}} if the column means something else.'
+            )
+    return True
+
+
+def _refusing_weights(dataset: Dataset | IterableDataset, keys: list[str], name: str) -> Dataset | IterableDataset:
+    if keys and isinstance(dataset, IterableDataset):
+        return dataset.filter(partial(_refuse_weight, name), with_indices=True)
+    for index, row in enumerate(dataset.select_columns(keys).with_format(None) if keys else ()):
+        _refuse_weight(name, row, index)
+    return dataset
 
 
 def _holds_labels(values: list[Any]) -> bool:

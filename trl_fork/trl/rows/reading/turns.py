@@ -27,6 +27,7 @@ ROLES = {
 LOSS_KEYS = ("weight", "loss", "loss_scale", "loss_weight", "train", "training", "trainable")
 _PLAIN_ROLES = ("user", "assistant", "system")
 _PART_KEYS = ("train_detail", "training_detail")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 CALLS_KEY = "train_calls"  # the mark of a turn's tool calls, where it is not that of its text
 
 

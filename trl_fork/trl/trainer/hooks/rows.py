@@ -188,7 +188,10 @@ class RowHooks(Trainer):
 
     def _leave_to_collator(self, prepared: Prepared, dataset: Data, args: TrainingArguments) -> Data:
         assert self._collation is not None
-        prepared.mode, prepared.renderer = Mode.BATCHWISE, replace(prepared.renderer, beside_media=True)
+        prepared.mode, prepared.renderer = (
+            Mode.BATCHWISE,
+            replace(prepared.renderer, beside_media=prepared.renderer.is_vlm),
+        )
         if self._task is Task.KTO and not self._collation.gets_all:
             dataset = refuse_media(
                 dataset, prepared.name, "KTO reads no video: pass its frames as `images`.", has_video

@@ -1,0 +1,27 @@
+"""The check says when turns that are not the assistant's are trained."""
+
+import pytest
+
+from tests.tiny_checkpoints import assistant, user
+from tests.trainers import build
+
+
+AGENT = {"messages": [*user("Q?"), *assistant("Wait."), {"role": "tool", "content": "R"}, *assistant("A.")]}
+SHAREGPT = {"conversations": [{"from": "human", "value": "Q?"}, {"from": "gpt", "value": "A."}]}
+
+
+@pytest.mark.parametrize(
+    "row, is_named", [(AGENT, True), (SHAREGPT, True), ({"messages": AGENT["messages"][:2]}, False)]
+)
+def test_a_warning_names_assistant_only_loss(row, is_named, caplog):
+    build("sft", [row], max_steps=1).train()
+    assert ("assistant_only_loss=True" in caplog.text) == is_named
+    report = build("sft", [row], assistant_only_loss=True).check_labels()
+    assert not report.findings and report.others_share == 0
+
+
+def test_the_report_gives_the_share():
+    report = build("sft", [SHAREGPT]).check_labels()
+    # One token a byte: "user\nQ?", its end and line break; the answer's header; "A.", its end and line break
+    assert report.others_share == pytest.approx((9 + 11) / (9 + 11 + 4))
+    assert "83.3% are not the assistant's" in str(report)

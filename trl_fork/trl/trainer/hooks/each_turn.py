@@ -1,0 +1,78 @@
+"""Add `train_each_turn` to SFT."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from transformers import TrainingArguments
+
+from ...media import ROW_INDEX, Row, naming_row
+from ...rows import Renderer, Task
+from ...rows.collate import TRAINED, Batcher
+from ...rows.each_turn import TurnScreen
+from ...rows.prepared import Prepared
+from ...rows.reading.storage import Data
+from ...rows.screen import Screen
+from .rows import RowHooks
+
+
+@dataclass
+class TurnCollator:
+    """A conversation is one row of the dataset, and as many rows of the batch as it has sequences."""
+
+    renderer: Renderer
+    max_length: int | None
+    pad_to_multiple_of: int | None
+
+    def __call__(self, rows: list[Row]) -> dict[str, Any]:
+        screen = TurnScreen(Task.SFT, self.renderer, "text", self.max_length, "")
+        sequences, indices = [], []
+        for row in rows:
+            with naming_row(row.get(ROW_INDEX)):
+                own, _ = screen.sequences(row)
+            sequences += own
+            indices += [row.get(ROW_INDEX)] * len(own)
+        tokens, media = Batcher(self.renderer, self.max_length, "keep_start", self.pad_to_multiple_of)(
+            sequences, indices
+        )
+        tokens["labels"] = tokens["input_ids"].masked_fill(~tokens.pop(TRAINED), -100)
+        return tokens | media
+
+
+class TurnHooks(RowHooks):
+    _trains_each_turn = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self._trains_each_turn:
+            renderer = self._renderer(self.processing_class, self.args)
+            self.data_collator = TurnCollator(renderer, self.args.max_length, self.args.pad_to_multiple_of)
+
+    def _survey(self, *given: Any, **named: Any) -> Row:
+        row = super()._survey(*given, **named)
+        args, formatting_func = given[3], given[-1]
+        assert self._collation is not None
+        if args.train_each_turn:
+            clashes = {
+                "a `data_collator`": not self._collation.is_default,
+                "`formatting_func`": formatting_func is not None,
+                "`skip_prepare_dataset`": self._collation.is_skipped,
+                "`packing` or `padding_free`": args.packing or args.padding_free,
+                "`truncation_mode='keep_end'`": args.truncation_mode != "keep_start",
+            }
+            for name in filter(clashes.get, clashes):
+                raise ValueError(f"`train_each_turn` makes its own batches, so it does not go with {name}.")
+            self._trains_each_turn, self._collation = True, replace(self._collation, encodes=True)
+        return row
+
+    def _renderer(self, processing_class: object, args: TrainingArguments) -> Renderer:
+        renderer = super()._renderer(processing_class, args)
+        if not self._trains_each_turn:
+            return renderer
+        return replace(renderer, chat_template=None, assistant_only=True, beside_media=renderer.is_vlm)
+
+    def _is_batchwise(self, dataset: Data, args: TrainingArguments, is_formatted: bool) -> bool:
+        return self._trains_each_turn or super()._is_batchwise(dataset, args, is_formatted)
+
+    def _screen(self, prepared: Prepared, args: TrainingArguments, **options: Any) -> Screen:
+        screen = super()._screen(prepared, args, **options)
+        return TurnScreen(**vars(screen)) if self._trains_each_turn else screen
