@@ -1,26 +1,24 @@
 """Load an adapter's folder as a model: its base, with the adapter on it and ready to train."""
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
-from transformers.utils import cached_file, is_peft_available
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
+from transformers.utils import is_peft_available
+
+from .folders import has_file, hub_options, is_adapter_folder
 
 
-def has_file(folder: str, name: str, revision: str | None = None) -> bool:
-    """Whether a local folder, or a repository on the Hub, has a file."""
-    if os.path.isdir(folder):
-        return os.path.isfile(os.path.join(folder, name))
-    try:
-        return cached_file(folder, name, revision=revision) is not None
-    except (OSError, ValueError):
-        return False
-
-
-def is_adapter_folder(folder: str, revision: str | None = None) -> bool:
-    return not has_file(folder, "config.json", revision) and has_file(folder, "adapter_config.json", revision)
+def _vocabulary_size(config: Any, weights: dict[str, Any], base: Any) -> int:
+    """The number of rows that the embedding had when the adapter was trained."""
+    embedding = next(name for name, module in base.named_modules() if module is base.get_input_embeddings())
+    for key, weight in weights.items():
+        if f".{embedding}." in key and key.endswith(".weight"):
+            return len(weight)
+    indices = getattr(config, "trainable_token_indices", None) or []
+    indices = sum(indices.values(), []) if isinstance(indices, dict) else indices
+    return max(base.config.get_text_config().vocab_size, max(indices, default=0) + 1)
 
 
 def _with_adapter(base: Any, config: Any, weights: dict[str, Any], needs_head: bool) -> Any:
@@ -53,30 +51,34 @@ def load_adapter_folder(folder: str, architecture: Any, load_base: Callable[...,
         raise ImportError(f"{folder} holds an adapter, which needs PEFT. Run `pip install peft`.")
     import peft
 
-    revision = kwargs.get("revision")
-    config = peft.PeftConfig.from_pretrained(folder, revision=revision)
+    hub = hub_options(kwargs)
+    config = peft.PeftConfig.from_pretrained(folder, **hub)
     is_classifier = architecture is AutoModelForSequenceClassification
     if config.task_type == "SEQ_CLS" and not is_classifier:
         raise ValueError(
             f"{folder} holds the adapter of a reward model, which cannot generate. Give a language model."
         )
     base_path = config.base_model_name_or_path
-    if not base_path or not has_file(base_path, "config.json", config.revision):
+    if not base_path or not has_file(base_path, "config.json", **hub | {"revision": config.revision}):
         raise ValueError(
             f"{folder} holds an adapter for {base_path!r}, which is not found. Correct `base_model_name_or_path` in its "
-            "adapter_config.json."
+            "adapter_config.json or, if the base is gated or private, give a token that has access."
         )
     base = load_base(base_path, architecture, **kwargs | {"revision": config.revision})
 
-    has_tokenizer = has_file(folder, "tokenizer_config.json", revision)
+    has_tokenizer = has_file(folder, "tokenizer_config.json", **hub)
     if has_tokenizer:
         trust = kwargs.get("trust_remote_code", False)
-        tokenizer = AutoTokenizer.from_pretrained(folder, revision=revision, trust_remote_code=trust)
-        if len(tokenizer) > base.config.get_text_config().vocab_size:
-            base.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust, **hub)
         if is_classifier and tokenizer.pad_token_id is not None:  # it is how the model finds a row's last token
             base.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-    weights = peft.load_peft_weights(folder, device="cpu", revision=revision)
+    weights = peft.load_peft_weights(folder, device="cpu", **hub)
+    if not is_classifier and has_file(
+        folder, "generation_config.json", **hub
+    ):  # the stage may have added a stop token
+        base.generation_config = GenerationConfig.from_pretrained(folder, **hub)
+    if (size := _vocabulary_size(config, weights, base)) != base.config.get_text_config().vocab_size:
+        base.resize_token_embeddings(size, mean_resizing=False)
     model = _with_adapter(base, config, weights, is_classifier and config.task_type != "SEQ_CLS")
     if has_tokenizer:  # trainers look for the tokenizer there, and the stage may have changed its template
         base.config._name_or_path = folder
@@ -88,8 +90,11 @@ def takes_adapter_folders(create: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(create)
     def wrapper(model_id: str, architecture: Any = None, **kwargs: Any) -> Any:
-        if is_adapter_folder(model_id, kwargs.get("revision")):
+        if is_adapter_folder(model_id, **hub_options(kwargs)):
             return load_adapter_folder(model_id, architecture, wrapper, **kwargs)
-        return create(model_id, architecture, **kwargs)
+        model = create(model_id, architecture, **kwargs)
+        if kwargs.get("revision") not in (None, "main"):
+            model.base_revision = kwargs["revision"]  # for an adapter on it to name
+        return model
 
     return wrapper

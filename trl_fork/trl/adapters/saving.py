@@ -8,19 +8,15 @@ from typing import Any
 
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 from accelerate.utils import is_peft_model
 
 
 _WEIGHTS = "adapter_model.safetensors"
 
 
-def changes_base(config: Any) -> bool:
-    """Whether a LoRA starts from a part of the base's weights, which it takes out of them, as PiSSA does."""
-    return str(getattr(config, "init_lora_weights", "")).lower().startswith(("pissa", "olora", "corda", "lora_ga"))
-
-
 def remember_start(model: Any) -> Any:
-    """Keep the first weights of a new adapter that `changes_base`."""
+    """Keep the first weights of a new adapter that takes them out of the base, as PiSSA does."""
     from peft import get_peft_model_state_dict
 
     weights = get_peft_model_state_dict(model, save_embedding_layers=False)
@@ -45,9 +41,25 @@ def _subtract_start(model: Any, folder: Path) -> None:
     config.save_pretrained(folder)
 
 
+def _make_uniform(model: Any, folder: Path) -> None:
+    """Give every layer one rank and one alpha, since servers ignore `rank_pattern` and `alpha_pattern`."""
+    weights = safetensors.torch.load_file(folder / _WEIGHTS)
+    config = copy.deepcopy(model.active_peft_config)  # its `r` is the largest
+    for a in [name for name in weights if name.endswith(".lora_A.weight")]:
+        b, lacking = a.replace(".lora_A.", ".lora_B."), config.r - len(weights[a])
+        scaling = model.get_submodule(a.removesuffix(".lora_A.weight")).scaling[model.active_adapter]
+        weights[a] = F.pad(weights[a], (0, 0, 0, lacking))
+        weights[b] = F.pad(weights[b] * (scaling * config.r / config.lora_alpha), (0, lacking))
+    safetensors.torch.save_file(weights, folder / _WEIGHTS, {"format": "pt"})
+    config.rank_pattern, config.alpha_pattern, config.inference_mode = {}, {}, True
+    config.save_pretrained(folder)
+
+
 def export_adapter(model: Any, output_dir: str) -> None:
-    """Finish a folder that `model` was just saved to. A checkpoint stays as it is, since it is resumed from."""
+    """Finish a folder that `model` was just saved to. A checkpoint's weights stay, since it is resumed from."""
     folder = Path(output_dir)
+    if is_peft_model(model) and model.can_generate():
+        model.get_base_model().generation_config.to_json_file(folder / "generation_config.json")
     if not is_peft_model(model) or re.fullmatch(r"(tmp-)?checkpoint-\d+", folder.name):
         return
     name = model.active_adapter
@@ -58,6 +70,8 @@ def export_adapter(model: Any, output_dir: str) -> None:
         shutil.copytree(folder / name, folder, dirs_exist_ok=True)
     if "adapter_start" in vars(model):
         _subtract_start(model, folder)
+    if "is_stacked" in vars(model):
+        _make_uniform(model, folder)
 
 
 def restore_adapter(model: Any, checkpoint: str) -> None:

@@ -14,7 +14,7 @@ from .subject import Subject
 
 _TAIL = 8  # how many tokens a template may put after the stop token
 _STOP_REMEDIES = {
-    "sft": "set `eos_token` to the token that ends a turn. If the chat template has none, `assistant_only_loss=True` "
+    "sft": "set `eos_token` to the token that ends a turn, and list it in `special_tokens` if the vocabulary lacks it. If the chat template has none, `assistant_only_loss=True` "
     "swaps in trl's training template, where there is one.",
     "dpo": "give the tokenizer a chat template that ends a turn with one, such as that of "
     "`trl.get_training_chat_template(tokenizer)`.",

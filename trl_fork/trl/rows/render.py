@@ -160,23 +160,33 @@ class Renderer:
             messages = row["messages"]
         return list(map(_with_parts, messages)) if self.is_vlm else messages
 
+    def refuse_no_template(self) -> None:
+        is_own = type(self.tokenizer).__name__.startswith("MistralCommon")  # it needs none
+        if self.chat_template is None and self.processing_class.chat_template is None and not is_own:
+            raise ValueError(
+                "it is a conversation, but the model has no chat template. Set `chat_template_path`, in SFT or reward "
+                "training, to a chat model or a `.jinja` file, or start from a model that has one."
+            )
+
+    def _apply(self, conversations: object, kwargs: dict[str, Any]) -> Any:
+        self.refuse_no_template()
+        kwargs = {"chat_template": self.chat_template, "tokenize": False} | kwargs
+        return self.processing_class.apply_chat_template(conversations, **kwargs)
+
     def render(self, messages: list[Message], **kwargs: Any) -> Any:
         """Apply the chat template."""
-        kwargs = {"chat_template": self.chat_template, "tokenize": False} | kwargs
-        return self.processing_class.apply_chat_template(self._templated(messages), **kwargs)
+        return self._apply(self._templated(messages), kwargs)
 
     def _write(self, drafts: list[_Draft]) -> None:
         """Render the conversations that have no text yet, in one call for each run with the same arguments."""
         for kwargs, group in groupby((draft for draft in drafts if not draft.text and draft.messages), _KWARGS):
             run = list(group)
             conversations = [self._templated(draft.messages) for draft in run]
-            kwargs = {"chat_template": self.chat_template, "tokenize": False} | kwargs
-            for draft, text in zip(
-                run, self.processing_class.apply_chat_template(conversations, **kwargs), strict=True
-            ):
+            for draft, text in zip(run, self._apply(conversations, kwargs), strict=True):
                 draft.text = text
 
     def spans(self, messages: list[Message], kwargs: dict[str, Any]) -> Spans:
+        self.refuse_no_template()
         template = self.chat_template or self.processing_class.chat_template
         if not isinstance(template, str):  # it has several by name, or none
             template = (

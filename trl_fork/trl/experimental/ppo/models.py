@@ -8,7 +8,7 @@ from accelerate.utils import is_peft_model
 from torch import nn
 from transformers.integrations import is_deepspeed_zero3_enabled
 
-from ...adapters.loading import has_file
+from ...adapters.folders import has_file
 from ...escaping import warn
 from ...trainer.utils import create_model_from_path, frozen_copy, get_config_model_id, model_accepts_images
 from .batches import backbone, plain_model

@@ -26,14 +26,6 @@ def silence_noise(model: nn.Module) -> None:
                 setattr(module, name, 0.0)
 
 
-def add_stop_token(policy: Any, token_id: int | None) -> None:
-    """Make the saved model stop where training did, as well as where it stopped before."""
-    known = policy.generation_config.eos_token_id
-    known = [] if known is None else [known] if isinstance(known, int) else list(known)
-    if token_id is not None and token_id not in known:
-        policy.generation_config.eos_token_id = [*known, token_id]
-
-
 def enable_checkpointing(model: Any, kwargs: dict[str, Any] | None) -> None:
     model = model if hasattr(model, "supports_gradient_checkpointing") else backbone(model)
     if not getattr(model, "supports_gradient_checkpointing", False):

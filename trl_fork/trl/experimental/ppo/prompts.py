@@ -1,16 +1,19 @@
 """Read PPO's prompts, in any layout, and tokenize them batch by batch."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from datasets import Dataset, IterableDataset
 
+from ...adapters.stops import end_of_turn
 from ...escaping import warn
 from ...media import refuse_media
 from ...rows import Example, Reader, Renderer, Task
 from ...rows.collate import TRAINED, Batcher
 from ...rows.reading.storage import is_readable
+from ...trainer.isolation import stop_token_ids
 from .batches import IMAGE_ROWS
 
 
@@ -81,3 +84,11 @@ def read_prompts(dataset: Any, name: str, args: Any, collator: TokenizingCollato
             'turn and is trained on that. Set `stop_token="eos"`, or `stop_token_id`.'
         )
     return dataset
+
+
+def end_of_answer(policy: Any, processing_class: Any, row: Any) -> int:
+    """EOS or, for conversations, the end of a turn if the policy was taught to stop there."""
+    tokenizer = Renderer(processing_class).tokenizer
+    is_chat = isinstance(row, Mapping) and isinstance(row.get("prompt"), list)
+    end = end_of_turn(processing_class) if is_chat else None
+    return end if end is not None and end in stop_token_ids(policy, tokenizer) else tokenizer.eos_token_id

@@ -8,10 +8,8 @@ from typing import Any
 
 from accelerate.utils import broadcast_object_list
 from datasets import Dataset, IterableDataset
-from jinja2 import TemplateError
 from torch.utils.data import DataLoader
 
-from ...chat_template_utils import get_chat_template_end_of_turn_token_id
 from ...escaping import escape
 from ...label_check import LabelCheckError, LabelReport
 from ...label_check.rendering import show
@@ -41,11 +39,7 @@ class LabelHooks(RowHooks):
     def _stop_ids(self, renderer: Renderer) -> list[int]:
         if self._task is Task.REWARD:
             return [renderer.tokenizer.eos_token_id]
-        stops = stop_token_ids(self.model, renderer.tokenizer)
-        if self._task is Task.DPO:  # SFT has added it to the model's
-            with suppress(TemplateError, ValueError):
-                stops.append(get_chat_template_end_of_turn_token_id(renderer.processing_class) or stops[0])
-        return list(dict.fromkeys(stops))
+        return stop_token_ids(self.model, renderer.tokenizer)
 
     def _subject(self, prepared: Prepared) -> Subject:
         config = self.model.config

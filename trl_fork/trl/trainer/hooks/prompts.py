@@ -89,9 +89,13 @@ class PromptHooks(Trainer):
             return dataset
         self._reader = reader
         with global_then_local_main_first():
-            dataset = reader(_with_copies(dataset, reader), name).announced()
+            reading = reader(_with_copies(dataset, reader), name)
+        dataset = reading.announced()
         if has_rollouts:
             return dataset
+        if reading.layout is not None and reading.layout.is_chat:
+            with naming_row(0, name):
+                Renderer(processing_class).refuse_no_template()
         if not is_vlm:
             return refuse_media(dataset, name, "Use a vision-language model with its processor.")
         if args.use_vllm or getattr(self, "tools", None):
