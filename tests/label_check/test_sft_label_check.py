@@ -210,7 +210,7 @@ def test_a_stream_states_its_bound(limit, partial):
 
 
 def test_other_datasets_and_later_edits():
-    empty = Dataset.from_list([PLAIN[0], {"prompt": "Hi", "completion": ""}])
+    empty = Dataset.from_list([{"prompt": "Ho", "completion": " ho"}, {"prompt": "Hi", "completion": ""}])
     trainer = trainer_for(PLAIN, trainer_kwargs={"eval_dataset": {"dev": empty}})
     for dataset in ("dev", empty, empty.select([0, 1]), trainer.eval_dataset["dev"]):
         assert found(trainer, dataset) == {"empty_completion": [1]}

@@ -24,6 +24,7 @@ from tests.tiny_checkpoints import (
     user,
 )
 from tests.tiny_families import merging_tokenizer, template
+from tests.trainers import build
 from trl import RewardConfig, RewardTrainer
 from trl.experimental.ppo import PPOConfig, PPOTrainer
 
@@ -273,3 +274,26 @@ def test_the_four_commands(tmp_path, monkeypatch, lora):
     for command in ("grpo", "rloo"):
         more = ["--reward_funcs", "think_format_reward", "--num_generations", "2", "--max_completion_length", "4"]
         assert len(run(command, "a", "pairs", command, *more, *use_peft)) == 2
+
+
+@pytest.mark.parametrize(
+    "options, expected",
+    [
+        ({}, ["answers_unfinished"]),
+        ({"missing_eos_penalty": 1.0}, []),
+        ({"missing_eos_penalty": 1.0, "reward_funcs": lambda prompts, **_: [1.0] * len(prompts)}, ["no_signal"]),
+    ],
+)
+def test_a_run_that_cannot_learn_says_so(options, expected):
+    rewards = {"reward_funcs": lambda prompts, **_: list(range(len(prompts)))}
+    trainer = build(
+        "ppo", CHATS, max_steps=3, stop_token="eos", generation_kwargs={"suppress_tokens": [3]}, **rewards | options
+    )
+    trainer.train()
+    assert [finding.code for finding in trainer.run_findings] == expected
+
+
+def test_the_policy_stops_where_it_was_taught_to():
+    model, tokenizer = load()
+    tokenizer.eos_token, model.generation_config.eos_token_id = "<pad>", [0, 3]
+    assert build("ppo", CHATS, model, processing_class=tokenizer, stop_token="eos").stop_token_id == 3

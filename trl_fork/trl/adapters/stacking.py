@@ -218,7 +218,7 @@ def _stacked(model: Any, new_config: Any) -> Any:
         holds += [_Hold(owner, name, slice(None)) for name in names]
     for hold in holds:  # the fused LM head reads a weight without calling its module
         model.get_input_embeddings().register_forward_pre_hook(hold)
-    model.is_stacked = True
+    model.is_stacked, model.asked_targets = True, new_config.target_modules
     return model
 
 

@@ -37,7 +37,7 @@ def add_special_tokens(model: Any, processing_class: Any, tokens: list[str] | No
     return tokenizer.convert_tokens_to_ids(lacking)
 
 
-def _dead_rows(layer: nn.Module, tokens: list[int]) -> set[int]:
+def _dead_rows(layer: Any, tokens: list[int]) -> set[int]:
     """Those of `tokens` whose row is all but zero, or points the same way as another."""
     weight = layer.weight.detach()
     ids = torch.tensor([token for token in tokens if token < len(weight)], dtype=torch.long, device=weight.device)

@@ -38,10 +38,10 @@ def is_data_file(name: str) -> bool:
     return path.is_file() or is_pattern or (format_of(path) in READERS and not path.exists() and not could_be_hub_id)
 
 
-def has_layout(name: str, task: str, encoding: str | None) -> bool:
+def has_layout(name: str, task: str, encoding: str | None, names: Mapping[str, str | None] | None = None) -> bool:
     """Whether the first row of a file has columns that `task` trains on."""
-    columns, sources = Columns(Reader(Task(task))), [Source(path, encoding) for path in _paths(name)]
     try:
+        columns, sources = Columns(Reader(Task(task), names)), [Source(path, encoding) for path in _paths(name)]
         return columns.layout(next(READERS[format_of(sources[0].path)](sources[0], columns))[1]) is not None
     except (LookupError, StopIteration, ValueError):
         return False

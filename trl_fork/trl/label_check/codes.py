@@ -25,6 +25,17 @@ CODES = {
     ),
     "context_differs": ("warning", "A turn is trained in a context that the model does not see at inference."),
     "column_ignored": ("warning", "A column that looks like input never reaches the model."),
+    "no_answer": ("warning", "The conversation has no assistant turn, so the model learns to write prompts."),
+    "marker_in_text": ("warning", "A message's text holds a turn marker, which becomes a real control token."),
+    "prompt_has_answer": ("warning", "The prompt ends in an answer, so the model is asked for a second one."),
+    "special_tokens_stripped": ("warning", "Reward functions get the text without its special tokens."),
+    "eval_in_train": ("warning", "Eval rows are trained on, so their scores are too good."),
+    "target_unmatched": ("warning", "Some layers that were to get a LoRA have none."),
+    "packing_leaks": ("warning", "Packed rows attend to each other."),
+    "weights_not_moving": ("warning", "The weights do not move, so the run learns next to nothing."),
+    "no_signal": ("warning", "No completion is preferred to another, so there is nothing to learn."),
+    "not_finite": ("warning", "A number is infinite or NaN, so what is trained on it is lost."),
+    "answers_unfinished": ("warning", "The answers are cut off, and are scored as if they had ended."),
 }
 
 

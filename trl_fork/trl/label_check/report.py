@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ..escaping import escape
+from .codes import CODES, Fault
 from .rendering import Sample, paint, sample_lines
 
 
@@ -37,6 +38,14 @@ class Finding:
     excerpt: str
     dataset: str
     accepted: bool = False
+
+    @classmethod
+    def of(cls, fault: Fault, row: int | None, dataset: str, args: Any) -> "Finding":
+        """A finding with no rows yet. `row` is the first that has `fault`, if it is a fault of rows."""
+        severity, effect = CODES[fault.code]
+        message = f"{effect} {fault.cause}" if row is None else f"{effect} In row {row}, {fault.cause}"
+        accepted = fault.code in (args.accept_label_findings or ())
+        return cls(fault.code, severity, [], message, (fault.text or "")[:300], dataset, accepted)
 
     @property
     def count(self) -> int:

@@ -54,10 +54,7 @@ class Scan:
             position = fault.position % max(len(ids), 1)
             window = ids[max(position - _EXCERPT - _EXCERPT * (fault.position < 0), 0) : position + _EXCERPT]
             excerpt = fault.text or folded(pieces_of(self.subject.tokenizer, np.asarray(window).tolist()))
-            severity, effect = CODES[fault.code]
-            message = f"{effect} In row {number}, {fault.cause}"
-            accepted = fault.code in (self.args.accept_label_findings or ())
-            self.findings[fault.code] = Finding(fault.code, severity, [], message, excerpt[:300], self.name, accepted)
+            self.findings[fault.code] = Finding.of(fault._replace(text=excerpt), number, self.name, self.args)
             self.causes[fault.code] = fault.cause
         if self.findings[fault.code].rows[-1:] != [number]:
             self.findings[fault.code].rows.append(number)

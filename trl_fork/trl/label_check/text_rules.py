@@ -13,6 +13,7 @@ from ..rows.reading.turns import Message, is_masked, last_turn_of, text_of
 from .codes import Fault
 from .collation import Sequence
 from .conservation import Decoded, pieces_of_turn, split_reasoning, tool_names
+from .markers import markers_in, turn_markers
 from .subject import Subject
 
 
@@ -32,6 +33,7 @@ class TextRules:
     def __init__(self, subject: Subject, is_own: bool) -> None:
         """`is_own` says whether the rows' tokens are made from their text, rather than given beside it."""
         self.subject, self.tokenizer, self.is_own = subject, subject.tokenizer, is_own
+        self.markers = turn_markers(subject.renderer)
         self.eos = self.tokenizer.eos_token or ""
         self.text_field = subject.args.dataset_text_field if subject.task is Task.SFT else "text"
         special = (self.tokenizer.eos_token_id, self.tokenizer.bos_token_id, self.tokenizer.pad_token_id)
@@ -61,6 +63,9 @@ class TextRules:
     def _conserved(self, example: Example, answer: Any, whole: Decoded, trained: Decoded) -> Iterator[Fault]:
         if example.is_chat:
             yield from self._turns(example.prompt + answer, whole, trained)
+            yield from markers_in(example.prompt + answer, self.markers, self.subject.renderer)
+            if self.subject.task is Task.SFT and last_turn_of(example.prompt + answer, "assistant") < 0:
+                yield Fault("no_answer", "there is none. Add the answer, or train on prompts with GRPO or PPO.", 0)
             for name in tool_names(example.template_kwargs.get("tools")):
                 if whole.missing(name):
                     cause = "its `tools` are left out. Use a chat template that supports tools, or remove the column."

@@ -6,7 +6,6 @@ may keep state: those are watched as training uses them.
 """
 
 import copy
-import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -28,8 +27,6 @@ from .scan import Scan, batches
 from .sources import Row, follow, read
 from .subject import Subject
 
-
-logger = logging.getLogger(__name__)
 
 SAMPLE_ROWS = 512
 _STREAM_ROWS = 64
@@ -54,8 +51,8 @@ class Watch:
         start = time.monotonic()
         try:
             yield
-        except Exception:  # if the fault is real, training meets it too
-            logger.info("The label check stopped early.", exc_info=True)
+        except Exception as error:  # if the fault is real, training meets it too
+            warn(f"The label check of the {self.name} dataset stopped early: {type(error).__name__}: {error}")
             self.seconds = 0
         self.seconds -= time.monotonic() - start
 

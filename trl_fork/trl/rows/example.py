@@ -117,6 +117,11 @@ def _spelt(value: object) -> str:
     return xxhash.xxh3_128_hexdigest(data) if isinstance(data, bytes) else repr(value)
 
 
+def digest(value: object) -> bytes:
+    """A hash of some of a row's values, images among them."""
+    return xxhash.xxh3_128_digest(json.dumps(value, default=_spelt, sort_keys=True).encode())
+
+
 def _prompt_of_tokens(row: Row) -> list[int]:
     if "prompt_ids" in row:
         return row["prompt_ids"]
@@ -140,7 +145,7 @@ def prompt_key(row: Row, task: Task, text_field: str = "text") -> bytes:
             prompt = "".join(re.findall(r"(?s)\A.*[.?!:\n]", prompt)) or prompt
         prompt = prompt or example.answers
     media = [row.get(name) or None for name in MEDIA_COLUMNS]
-    return xxhash.xxh3_128_digest(json.dumps([prompt, media], default=_spelt, sort_keys=True).encode())
+    return digest([prompt, media])
 
 
 def _pair(row: Row, task: Task) -> tuple[Content, list[Content]]:

@@ -302,8 +302,8 @@ class Renderer:
             return None
         last = whole.encoding.char_to_token(len(prompt.text) - 1) or 0
         for place in range(last, max(last - _HEADER_TOKENS, 0), -1):
-            if ids[place] in self._added_ids:
-                tail = prompt.text[whole.encoding.token_to_chars(place)[0] :]
+            if ids[place] in self._added_ids and (span := whole.encoding.token_to_chars(place)):
+                tail = prompt.text[span[0] :]
                 if tail not in self._tails:
                     self._tails[tail] = self.tokenizer.encode(tail, add_special_tokens=False)
                 return ids[:place] + self._tails[tail] if self._tails[tail][:1] == [ids[place]] else None

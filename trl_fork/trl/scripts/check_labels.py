@@ -1,4 +1,4 @@
-"""`trl check-labels`: build the trainer that `trl sft`, `trl dpo` or `trl reward` would build, without weights."""
+"""`trl check-labels`: build the trainer that a training command would build, without weights."""
 
 import json
 import sys
@@ -16,9 +16,13 @@ from .. import (
     DatasetMixtureConfig,
     DPOConfig,
     DPOTrainer,
+    GRPOConfig,
+    GRPOTrainer,
     ModelConfig,
     RewardConfig,
     RewardTrainer,
+    RLOOConfig,
+    RLOOTrainer,
     SFTConfig,
     SFTTrainer,
 )
@@ -36,7 +40,7 @@ from .file_arguments import FileParser, FileScriptArguments, load_splits
 _NO_HARDWARE = {
     **dict.fromkeys(["bf16", "fp16", "bf16_full_eval", "fp16_full_eval", "torch_compile", "use_liger_kernel"], False),
     **dict.fromkeys(["push_to_hub", "activation_offloading", "predict_with_generate"], False),
-    **dict.fromkeys(["precompute_ref_log_probs", "prefix_sharing", "sync_ref_model"], False),
+    **dict.fromkeys(["precompute_ref_log_probs", "prefix_sharing", "sync_ref_model", "use_vllm"], False),
     **dict.fromkeys(["generation_metrics", "generation_kwargs", "generation_max_samples"]),
     **dict.fromkeys(["tf32", "deepspeed", "fsdp_config", "parallelism_config", "ddp_backend"]),
     "fsdp": SFTConfig.fsdp,  # the default, whose type depends on the transformers version
@@ -50,6 +54,8 @@ _TRAINERS: dict[str, tuple[Any, Any]] = {
     "sft": (SFTConfig, SFTTrainer),
     "dpo": (DPOConfig, DPOTrainer),
     "reward": (RewardConfig, RewardTrainer),
+    "grpo": (GRPOConfig, GRPOTrainer),
+    "rloo": (RLOOConfig, RLOOTrainer),
 }
 
 
@@ -61,6 +67,10 @@ class _CheckArguments(FileScriptArguments):
             "help": "Whose labels to check, and so whose arguments follow. If unset: dpo for pairs, and otherwise sft.",
             "choices": list(_TRAINERS),
         },
+    )
+    reward_funcs: list[str] | None = field(default=None, metadata={"help": "As in `trl grpo`. They are not loaded."})
+    reward_model_name_or_path: str | None = field(
+        default=None, metadata={"help": "As in `trl grpo`. It is not loaded."}
     )
     report_json: str | None = field(default=None, metadata={"help": "Write the report to this file, as JSON."})
 
@@ -135,7 +145,7 @@ def _check(argv: list[str]) -> list[LabelReport]:
         script_args, args, model_args, mixture, rest = _parse(argv, task)
     if rest:
         sys.stderr.write(escape(f"Ignored, since `trl {task}` would pass them to its launcher: {rest}") + "\n")
-    train_dataset, eval_dataset = load_splits(script_args, args, mixture, task)
+    train_dataset, eval_dataset = load_splits(script_args, args, mixture, "grpo" if task == "rloo" else task)
     model, processor = _weightless_model(model_args, args, task)
 
     class Weightless(_TRAINERS[task][1]):  # type: ignore[misc]
@@ -148,6 +158,9 @@ def _check(argv: list[str]) -> list[LabelReport]:
 
     with tempfile.TemporaryDirectory() as args.output_dir:
         options = {"train_dataset": train_dataset, "eval_dataset": eval_dataset, "processing_class": processor}
+        if task in ("grpo", "rloo"):
+            args.beta = 0.0  # so that there is no reference
+            options["reward_funcs"] = [lambda **_: []] * len(args.reward_weights or [1])
         reports = Weightless(model, args=args, **options).show_labels()
     if script_args.report_json:
         _write(Path(script_args.report_json), reports)

@@ -22,13 +22,13 @@ def _module(name: str) -> object:
     return module
 
 
-def load_function(name: str) -> Callable[..., Any]:
+def load_function(name: str, kind: str = "function") -> Callable[..., Any]:
     """`name` is `file.py:function` or `package.module.function`. Exit with a message if it cannot be loaded."""
     module, _, function = name.rpartition(":" if ".py:" in name else ".")
     try:
         return getattr(_module(module), function)
     except (ImportError, AttributeError, OSError, SyntaxError, ValueError) as error:
-        raise SystemExit(f"error: cannot load the function {name!r} ({error}). Name it as file.py:function.") from None
+        raise SystemExit(f"error: cannot load the {kind} {name!r} ({error}). Name it as file.py:function.") from None
 
 
 def load_reward_function(name: str) -> Callable[..., Any]:
@@ -39,4 +39,4 @@ def load_reward_function(name: str) -> Callable[..., Any]:
         return rewards.get_soft_overlong_punishment(max_completion_len=1280, soft_punish_cache=256)
     if name in ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward"):
         return getattr(rewards, name)
-    return load_function(name)
+    return load_function(name, "reward function")

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from ...escaping import escape
 from ...label_check import LabelCheckError, LabelReport
+from ...label_check.overlap import overlap
 from ...label_check.rendering import show
 from ...label_check.scan import Scan
 from ...label_check.subject import Subject
@@ -100,6 +101,9 @@ class LabelHooks(RowHooks):
                 with suppress(TypeError, RuntimeError):
                     subject.collator = copy.deepcopy(subject.collator, shared)
             report = Scan(subject, name, prepared).run(not self.args.disable_tqdm and self.is_world_process_zero())
+        if name != "train" and self.train_dataset is not None:
+            train = self._preparation("train", self.train_dataset).whole
+            report.findings += filter(None, [overlap(train, prepared.whole, name, self.args)])
         if prepared.source is None and self._preparations:
             report.notes.append("This dataset was replaced after preparation: row numbers are those of the new one.")
         return report

@@ -1,0 +1,1 @@
+"""Score a saved model on a file, and compare it with another."""

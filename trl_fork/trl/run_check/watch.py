@@ -1,0 +1,205 @@
+"""A callback that watches a run. It reads numbers that are on the host already, and the weights only now and then."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from transformers import Trainer, TrainerCallback
+
+from ..escaping import warn
+from ..label_check import Finding
+from ..label_check.codes import Fault
+from .weights import WeightSample
+
+
+STEPS = 20
+_FEWEST_STEPS = 3  # on which a run that ends sooner is judged
+_LEAST_MOVED = 0.05  # of a matrix in half precision
+_UNFINISHED = 0.9  # of the answers
+
+
+@dataclass
+class Rollout:
+    """
+    What an online trainer's last generation gave.
+
+    Args:
+        reward (`float`):
+            The mean reward.
+        has_signal (`bool`):
+            Whether any completion that is trained on was preferred to another.
+        unfinished (`float`):
+            The share of the completions that were cut off.
+    """
+
+    reward: float
+    has_signal: bool
+    unfinished: float
+
+
+class RunWatch(TrainerCallback):
+    """
+    Args:
+        first_findings (`Callable`):
+            Gives what can be known before the first step.
+        last_rollout (`Callable`):
+            Gives the `Rollout` of the step that has just ended, if it had one.
+    """
+
+    def __init__(
+        self, trainer: Trainer, first_findings: Callable[[], list[Finding]], last_rollout: Callable[[], Rollout | None]
+    ) -> None:
+        self.trainer, self.first_findings, self.last_rollout = trainer, first_findings, last_rollout
+        self.findings: list[Finding] = []
+        self.is_on = False
+
+    def _report(self, finding: Finding) -> None:
+        if any((known.code, known.dataset) == (finding.code, finding.dataset) for known in self.findings):
+            return
+        self.findings.append(finding)
+        if not finding.accepted:
+            warn(f"{_line(finding)} (`accept_label_findings` silences this.)")
+
+    def _check(self, check: Callable[[], Iterator[Fault]]) -> None:
+        try:
+            for fault in check() if self.is_on else ():
+                self._report(Finding.of(fault, None, "train", self.trainer.args))
+        except Exception as error:  # a check must not end the run
+            self.is_on = False
+            warn(f"The check of the run stopped early: {type(error).__name__}: {error}")
+
+    def _rate(self) -> float:
+        return max(float(group["lr"] or 0) for group in self.trainer.optimizer.param_groups)
+
+    def _sample(self) -> WeightSample:
+        if self.trainer.is_deepspeed_enabled:  # its optimizer has flat copies
+            return WeightSample(self.trainer.model.parameters())
+        return WeightSample(weight for group in self.trainer.optimizer.param_groups for weight in group["params"])
+
+    def _begin(self) -> Iterator[Fault]:
+        self.weights, self.rate = self._sample(), self._rate()
+        self.steps = 0  # those that should have moved `weights`
+        self.is_stale = False
+        self.rollout: Rollout | None = None
+        self.streaks: Counter[str] = Counter()
+        for finding in self.first_findings():
+            self._report(finding)
+        yield from ()
+
+    def _not_finite(self) -> Iterator[Fault]:
+        if not self.weights.are_finite():
+            yield Fault(
+                "not_finite",
+                f"The weights are NaN by step {self.trainer.state.global_step}, whatever loss is logged. Resume from an "
+                "earlier checkpoint with a lower learning rate, in bf16 or float32 rather than fp16.",
+            )
+
+    def _not_moving(self) -> Iterator[Fault]:
+        moved = self.weights.moved()
+        if not moved or any(finding.code in ("no_signal", "not_finite") for finding in self.findings):
+            return
+        state = getattr(self.trainer.optimizer, "state", {})
+        has_remainders = any(
+            "kahan" in str(key) or "compensation" in str(key) for item in state.values() for key in item
+        )
+        is_rounded = self.weights.is_half and not (self.trainer.is_deepspeed_enabled or has_remainders)
+        share = moved[len(moved) * 3 // 4]  # some layers, such as an unused vision tower's, get no gradient
+        if is_rounded and share < _LEAST_MOVED:
+            yield Fault(
+                "weights_not_moving",
+                f"In {self.steps} steps {share:.1%} of a matrix changed, since half precision rounds an update of this "
+                "size away. Load the model with `dtype=torch.float32` (`bf16=True` still computes in bf16), or use a LoRA.",
+            )
+        elif not moved[-1]:
+            yield Fault(
+                "weights_not_moving",
+                f"None changed in {self.steps} steps. Check that the loss depends on the weights that are trainable, and "
+                "that the learning rate is not too low.",
+            )
+
+    def _streaks(self, length: int) -> Iterator[Fault]:
+        args = self.trainer.args
+        if self.streaks["no signal"] >= length and self.streaks["unfinished"] >= length and _masks_unfinished(args):
+            yield Fault(
+                "no_signal",
+                f"For {length} steps the completions were cut off, and `mask_truncated_completions` left them out. Raise "
+                "`max_completion_length`, or first teach the model to stop with SFT.",
+            )
+        elif self.streaks["no signal"] >= length:
+            yield Fault(
+                "no_signal",
+                f"For {length} steps the completions that are compared all had the same reward. Look at them with "
+                "`log_completions`, and make the reward tell them apart, or the task easier.",
+            )
+        if self.streaks["unfinished"] >= length and self.trainer._name == "PPO":
+            yield Fault(
+                "answers_unfinished",
+                f"For {length} updates nearly all reached `response_length`. Raise it, set `missing_eos_penalty`, or first "
+                "teach the model to stop with SFT.",
+            )
+
+    def _step(self) -> Iterator[Fault]:
+        self.rollout = rollout = self.last_rollout() or self.rollout  # a step may train on an earlier one again
+        if rollout is not None:
+            for name, goes_on in (
+                ("no signal", not rollout.has_signal),
+                ("unfinished", rollout.unfinished >= _UNFINISHED),
+            ):
+                self.streaks[name] = self.streaks[name] + 1 if goes_on else 0
+            if math.isinf(rollout.reward):
+                cause = f"A reward is {rollout.reward} in step {self.trainer.state.global_step}."
+                yield Fault(
+                    "not_finite", f"{cause} Return a finite penalty, or `None` for a row that cannot be scored."
+                )
+            yield from self._streaks(STEPS)
+        if self.steps >= STEPS:
+            return
+        used, self.rate = self.rate, self._rate()
+        if self.rate > used:  # a warm-up
+            self.steps, self.is_stale = 0, True
+        elif self.is_stale:
+            self.weights, self.is_stale = self._sample(), False
+        elif used > 0:
+            self.steps += 1
+        if self.steps == STEPS:
+            yield from self._not_finite()
+            yield from self._not_moving()
+
+    def _end(self) -> Iterator[Fault]:
+        yield from self._not_finite()
+        steps = self.trainer.state.global_step
+        if _FEWEST_STEPS <= steps < STEPS:
+            yield from self._streaks(steps)
+        if _FEWEST_STEPS <= self.steps < STEPS:
+            yield from self._not_moving()
+
+    def on_train_begin(self, *args: object, **kwargs: object) -> None:
+        self.findings = []
+        self.is_on = self.trainer.args.check_dataset_labels is not False and self.trainer.is_world_process_zero()
+        self._check(self._begin)
+
+    def on_step_end(self, *args: object, **kwargs: object) -> None:
+        self._check(self._step)
+
+    def on_log(self, *args: object, logs: dict[str, float], **kwargs: object) -> None:
+        # `Trainer` logs a loss that is not finite as 0, or as the mean of the others
+        numbers = [logs[name] for name in ("loss", "grad_norm") if logs.get(name) is not None]
+        if not all(map(math.isfinite, numbers)) or logs.get("loss") == 0 and "grad_norm" not in logs:
+            self._check(self._not_finite)
+
+    def on_train_end(self, *args: object, **kwargs: object) -> None:
+        self._check(self._end)
+        self.is_on = False
+        for finding in self.findings:
+            if not finding.accepted:
+                warn(f"Training has ended with the finding {_line(finding)}")
+
+
+def _masks_unfinished(args: object) -> bool:
+    return getattr(args, "mask_truncated_completions", False)
+
+
+def _line(finding: Finding) -> str:
+    where = f"{finding.summary()} of the {finding.dataset} dataset" if finding.rows else finding.code
+    return f"{where}: {finding.message}"

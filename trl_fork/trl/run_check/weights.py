@@ -1,0 +1,42 @@
+"""Follow a sample of the weights that are trained. Only `moved` and `are_finite` wait for the device."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+
+_TENSORS, _VALUES = 32, 4096
+
+
+def _local(weight: Tensor) -> Tensor:
+    """The part of a weight that this process holds."""
+    weight = getattr(weight, "ds_tensor", weight).detach()
+    return weight.to_local() if isinstance(weight, DTensor) else weight
+
+
+class WeightSample:
+    def __init__(self, weights: Iterable[Tensor]) -> None:
+        held = [weight for weight in weights if weight.requires_grad and _local(weight).numel()]
+        # A norm's scale of about 1 may well be too coarse to move in half precision
+        held = [weight for weight in held if len(getattr(weight, "ds_shape", weight.shape)) > 1] or held
+        places = torch.linspace(0, len(held) - 1, min(len(held), _TENSORS)).round().int().tolist()
+        self.weights = [held[place] for place in places]
+        self.start = self._values()
+
+    def _values(self) -> list[Tensor]:
+        flat = [_local(weight).flatten() for weight in self.weights]
+        return [values[:: max(len(values) // _VALUES, 1) | 1].clone() for values in flat]
+
+    @property
+    def is_half(self) -> bool:
+        return 2 * sum(values.element_size() == 2 for values in self.start) > len(self.start)
+
+    def moved(self) -> list[float]:
+        """For each tensor, the share of its values that have changed, in ascending order."""
+        pairs = zip(self.start, self._values(), strict=True)
+        return sorted(float((old != new).float().mean()) for old, new in pairs)
+
+    def are_finite(self) -> bool:
+        return all(values.isfinite().all() for values in self._values())

@@ -1,0 +1,54 @@
+"""The checks of GRPO and RLOO: of their prompts before the run, and of their rollouts during it."""
+
+from datasets import Dataset
+
+from ...label_check import Finding, LabelReport
+from ...label_check.prompts import PromptScan
+from ...label_check.rendering import show
+from ...label_check.sources import STREAM_ROWS
+from ...rows import Renderer
+from ...rows.reading.storage import Data, column_names, is_readable
+from ...run_check.watch import Rollout
+from .run import RunHooks
+
+
+_SAMPLE_ROWS = 256
+
+
+class OnlineCheckHooks(RunHooks):
+    def _scan(self, dataset: Data, name: str, max_rows: int) -> LabelReport:
+        renderer = Renderer(self.processing_class, getattr(self, "chat_template", None))
+        kwargs = {"tools": getattr(self, "tools", None) or None} | self.chat_template_kwargs
+        return PromptScan(renderer, self.args, kwargs).run(dataset, name, self.args.check_labels_max_rows or max_rows)
+
+    def show_labels(self) -> list[LabelReport]:
+        """Print the first prompt of each dataset as the model gets it, with the findings, and return the reports."""
+        evals = self.eval_dataset if isinstance(self.eval_dataset, dict) else {"eval": self.eval_dataset}
+        reports = []
+        for name, dataset in {"train": self.train_dataset, **evals}.items():
+            if dataset is not None:
+                reports.append(
+                    self._scan(dataset, name, len(dataset) if isinstance(dataset, Dataset) else STREAM_ROWS)
+                )
+                show(reports[-1].render)
+        return reports
+
+    def _first_findings(self) -> list[Finding]:
+        findings, dataset = super()._first_findings(), self.train_dataset
+        has_prompts = is_readable(dataset) and getattr(self, "rollout_func", None) is None
+        if has_prompts and self.args.check_dataset_labels and "prompt" in column_names(dataset):
+            return findings + [finding for report in self.show_labels() for finding in report.findings]
+        if (
+            has_prompts and isinstance(dataset, Dataset) and "prompt" in dataset.column_names
+        ):  # a stream may keep state
+            return findings + self._scan(dataset, "train", _SAMPLE_ROWS).findings
+        return findings
+
+    def _last_rollout(self) -> Rollout | None:
+        metrics = {name: values[-1] for name, values in self._metrics["train"].items() if values}
+        if not metrics.keys() >= {"reward", "frac_reward_zero_std", "completions/clipped_ratio"}:
+            return None
+        unfinished = metrics["completions/clipped_ratio"]
+        has_signal = metrics["frac_reward_zero_std"] < 1 and any(self._logs["advantages"])
+        is_masked = self.args.mask_truncated_completions and unfinished == 1
+        return Rollout(metrics["reward"], has_signal and not is_masked, unfinished)

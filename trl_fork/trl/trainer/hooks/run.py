@@ -1,0 +1,45 @@
+"""Have a trainer's run watched."""
+
+from typing import Any
+
+from transformers import Trainer
+
+from ...label_check import Finding
+from ...label_check.overlap import overlap
+from ...run_check.setup import setup_faults
+from ...run_check.watch import Rollout, RunWatch
+
+
+_OVERLAP_SECONDS = 1.0
+
+
+class RunHooks(Trainer):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._run_watch = RunWatch(self, self._first_findings, self._last_rollout)
+        if hasattr(self.args, "check_dataset_labels"):
+            self.add_callback(self._run_watch)
+
+    @property
+    def run_findings(self) -> list[Finding]:
+        """What was found in the last `train()`, on the main process, apart from the label check's findings."""
+        return self._run_watch.findings
+
+    def _whole(self, dataset: Any) -> Any:
+        """A dataset with the user's row numbers."""
+        return next((item.whole for item in getattr(self, "_preparations", ()) if item.final is dataset), dataset)
+
+    def _first_findings(self) -> list[Finding]:
+        model: Any = getattr(self, "policy_model", self.model)
+        faults = setup_faults(model, self.args)
+        findings = [Finding.of(fault, None, "train", self.args) for fault in faults]
+        evals = self.eval_dataset if isinstance(self.eval_dataset, dict) else {"eval": self.eval_dataset}
+        for name, dataset in evals.items():
+            seconds = _OVERLAP_SECONDS / len(evals)
+            findings += filter(
+                None, [overlap(self._whole(self.train_dataset), self._whole(dataset), name, self.args, seconds)]
+            )
+        return findings
+
+    def _last_rollout(self) -> Rollout | None:
+        return None
