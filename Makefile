@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: venv demo test lint
+.PHONY: venv demo test lint gpu
 
 venv: $(VENV)/.installed
 
@@ -24,3 +24,7 @@ lint: venv | trl_fork/vendor
 	$(BIN)/python -m ruff check .
 	$(BIN)/python -m ruff format --check .
 	$(BIN)/python -m scripts.typecheck
+
+# With the Python that has your torch, and so not with the venv. PARTS may be any of: tests offline online
+gpu: | trl_fork/vendor
+	$(PYTHON) -m scripts.gpu $(PARTS)

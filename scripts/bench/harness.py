@@ -5,12 +5,13 @@ import importlib
 import multiprocessing
 import os
 import re
+import shutil
 import statistics
 import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,9 @@ from typing import Any, NamedTuple
 
 from scripts.series import wheels
 from scripts.series.pin import Release
+from scripts.series.project import Project
+
+from .measures import MEASURES
 
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,8 +30,15 @@ MIB = 2**20
 
 class Result(NamedTuple):
     seconds: float  # the median of the timed runs
-    memory: float  # MiB at the peak of a run, above what was held before it
+    memory: float  # MiB of tensors at the peak of a run, above what was held before it
     value: Any  # what the step returned
+    shares: dict[str, float]  # of the time, for each kind of operator
+
+
+class Loop(NamedTuple):
+    """In place of a step: `run` has a loop of its own, which takes one step for each of the turns that it is given."""
+
+    run: Callable[[Iterator[None]], None]
 
 
 def arguments(**overrides: Any) -> dict[str, Any]:
@@ -43,29 +54,8 @@ def _status(field: str) -> int:
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
-def peak_memory(step: Callable[[], Any]) -> float:
-    """MiB of GPU memory if there is a GPU, and else of the process's anonymous memory (Linux with glibc only)."""
-    import torch
-
-    if torch.cuda.is_available():
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        step()
-        return (torch.cuda.max_memory_allocated() - before) / MIB
-    # Have glibc give large blocks back at once, so that the resident size follows what is really in use
-    libc = ctypes.CDLL("libc.so.6")
-    libc.mallopt(-3, 65536)
-    libc.malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    before = _status("VmRSS") - _status("RssFile")
-    step()
-    peak = _status("VmHWM") - _status("RssFile")
-    libc.mallopt(-3, 32 * MIB)
-    return max(peak - before, 0) / MIB
-
-
 def sampled_memory(step: Callable[[], Any]) -> float:
-    """Like `peak_memory` on a CPU, for a slow step that maps large files, whose pages would blur the kernel's peak."""
+    """MiB of the process's anonymous memory at the peak of a slow step (Linux with glibc only)."""
     ctypes.CDLL("libc.so.6").malloc_trim(0)
     before = peak = _status("RssAnon")
     with ThreadPoolExecutor(1) as pool:
@@ -86,24 +76,42 @@ def timed(step: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, value
 
 
+def _turns(connection: Any, values: list[Any]) -> Generator[None, None, None]:
+    """Yields whenever a step is asked for, and measures until it is resumed."""
+    while (request := connection.recv()) != "done":
+        with MEASURES[request]() as measured:
+            yield
+        connection.send((*measured, values.pop() if values else None))
+
+
+def _unpack(release: Release, folder: Path) -> None:
+    project = Project()
+    if release == project.pin().release and project.vendor.path.exists():  # which needs no download
+        project.vendor.run("archive", "--output", str(folder / "trl.tar"), "base", "trl")
+        shutil.unpack_archive(folder / "trl.tar", folder)
+    else:
+        wheels.extract(wheels.fetch(release), "trl", folder)
+
+
 def _serve(connection: Any, release: Release | None) -> None:
     os.environ |= dict.fromkeys(["TRL_EXPERIMENTAL_SILENCE", "TQDM_DISABLE", "HF_HUB_DISABLE_TELEMETRY"], "1")
     warnings.simplefilter("ignore")
     sys.stdout = open(os.devnull, "w")
     with tempfile.TemporaryDirectory() as folder:
         if release is not None:
-            wheels.extract(wheels.fetch(release), "trl", Path(folder))
-            sys.path.insert(0, folder)
+            _unpack(release, Path(folder))
+        sys.path.insert(0, str(Project().vendor.path) if release is None else folder)
         is_fork = Path(importlib.import_module("trl").__path__[0], "prefix_sharing").exists()
         if is_fork != (release is None):
             raise SystemExit("The fork is not installed. Run `make venv`, and use .venv/bin/python.")
-        step: Any = None
-        while (request := connection.recv()) is not None:
-            if callable(request):
-                step = request()
-                connection.send(None)
+        while (build := connection.recv()) is not None:
+            step = build()
+            values: list[Any] = []
+            if isinstance(step, Loop):
+                step.run(_turns(connection, values))
             else:
-                connection.send(peak_memory(step) if request == "memory" else timed(step))
+                for _ in _turns(connection, values):
+                    values.append(step())
 
 
 class Side:
@@ -114,6 +122,7 @@ class Side:
         self.connection, theirs = multiprocessing.Pipe()
         self.process = multiprocessing.get_context("spawn").Process(target=_serve, args=(theirs, release))
         self.process.start()
+        theirs.close()  # so that its failure ends the wait for an answer
 
     def ask(self, request: Any) -> Any:
         self.connection.send(request)
@@ -123,21 +132,27 @@ class Side:
         return self
 
     def __exit__(self, *error: Any) -> None:
-        if self.process.is_alive():
+        if error[0] is None:
             self.connection.send(None)
+        else:
+            self.process.kill()
         self.process.join()
 
 
-def compare(sides: dict[str, Side], build: Callable[..., Callable[[], Any]], repeats: int) -> dict[str, Result]:
+def compare(
+    sides: dict[str, Side], build: Callable[..., Any], repeats: int, profile: bool = True
+) -> dict[str, Result]:
     """On each side, make a step with `build(**side.options)` and warm it up. Then time the sides in turn."""
     for side in sides.values():
-        side.ask(partial(build, **side.options))
+        side.connection.send(partial(build, **side.options))
         side.ask("time")
     runs = [{name: side.ask("time") for name, side in sides.items()} for _ in range(repeats)]
-    return {
-        name: Result(statistics.median(run[name][0] for run in runs), side.ask("memory"), runs[-1][name][1])
-        for name, side in sides.items()
-    }
+    results = {}
+    for name, side in sides.items():
+        memory, shares, _ = side.ask("profile") if profile else (0.0, {}, None)
+        results[name] = Result(statistics.median(run[name][0] for run in runs), memory, runs[-1][name][1], shares)
+        side.connection.send("done")
+    return results
 
 
 def print_row(*cells: Any) -> None:

@@ -53,8 +53,9 @@ def main() -> None:
             for count in (100, *counts):  # the first warms up
                 results = []
                 for side in (stock, fork):
-                    side.ask(partial(build, trainer, count))
+                    side.connection.send(partial(build, trainer, count))
                     results.append(side.ask("time"))
+                    side.connection.send("done")
                 (old, old_memory), (new, new_memory) = results
                 if count in counts:
                     print_row(trainer, count, old, new, old / new, round(old_memory), round(new_memory))

@@ -1,143 +1,189 @@
-"""Whole steps of `train()` on SmolLM2-135M, with the sampler and the optimizer: the release, and the fork with sharing."""
+"""Whole steps of `train()`, with the sampler, generation and the optimizer: the release, and the fork with sharing."""
 
 import argparse
-import os
+import importlib
 import random
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from queue import Queue
-from threading import Thread
 from typing import Any, NamedTuple
 
 from scripts.series.project import Project
 
 from . import swift
-from .harness import SMOLLM, Side, arguments, compare, print_row
+from .harness import SMOLLM, Loop, Result, Side, arguments, compare, print_row
 
 
 class Case(NamedTuple):
+    """Lengths are in tokens. The rows of a step have `common` in common, and then `prompt` of their own."""
+
     trainer: str
     batch: int
-    prompt: int  # tokens
+    accumulation: int
+    common: int
+    prompt: int
     answer: int
-    prompts: int  # how many different ones there are among the 48 rows
-    spread: int = 0  # how far the length of a prompt may be from `prompt`
+    lora: bool = False
+    turns: int = 1
+
+    @property
+    def rows(self) -> int:
+        return self.batch * self.accumulation
+
+    def scaled(self, factor: float) -> "Case":
+        lengths = self.common, self.prompt, self.answer
+        common, prompt, answer = (max(round(length * factor), 2) if length else 0 for length in lengths)
+        return self._replace(common=common, prompt=prompt, answer=answer)
+
+    @property
+    def ideal(self) -> float:
+        """The tokens of a step's sequences, over the distinct ones among them."""
+        answers = 2 if self.trainer in ("DPO", "Reward") else 1
+        turn = self.prompt + self.answer
+        every = self.rows * answers * sum(self.common + count * turn for count in range(1, self.turns + 1))
+        return every / (self.common + self.rows * self.turns * (self.prompt + answers * self.answer))
 
 
 CASES = {
-    "DPO": Case("DPO", 4, 200, 15, 48),
-    "DPO, grouped": Case("DPO", 6, 400, 15, 8),
-    "SFT": Case("SFT", 8, 500, 60, 1),
-    "GRPO": Case("GRPO", 8, 512, 64, 48),
-    "Reward": Case("Reward", 4, 200, 15, 48),
-    "KTO": Case("KTO", 4, 200, 15, 48, spread=100),
-    "SFT, nothing shared": Case("SFT", 4, 64, 64, 48),
+    "GRPO": Case("GRPO", 8, 1, 512, 0, 64),
+    "PPO": Case("PPO", 8, 1, 500, 12, 32),
+    "LoRA SFT": Case("SFT", 1, 8, 500, 0, 60, lora=True),
+    "LoRA DPO": Case("DPO", 1, 6, 400, 0, 15, lora=True),
+    "LoRA SFT, each turn": Case("SFT", 1, 1, 0, 30, 30, lora=True, turns=8),
+    "DPO": Case("DPO", 4, 1, 0, 200, 15),
+    "KTO": Case("KTO", 4, 1, 200, 0, 15),
+    "SFT, nothing shared": Case("SFT", 4, 1, 0, 64, 64),
+    "Reward, nothing shared": Case("Reward", 2, 1, 0, 0, 128),
 }
-_WORDS = "the a river stone walks under over why blue seven quickly house green light road water".split()
+WORDS = "the a river stone walks under over why blue seven quickly house green light road water".split()
+_BUDGET = 4096  # tokens, at a scale of 1
+_STEPS = 12
 
 
 def _rows(case: Case) -> list[dict[str, Any]]:
     rng = random.Random(0)
 
     def text(tokens: int) -> str:  # each word is one token
-        return "".join(f" {word}" for word in rng.choices(_WORDS, k=tokens))
+        return "".join(f" {word}" for word in rng.choices(WORDS, k=tokens))
 
-    prompts = [text(case.prompt + rng.randint(-case.spread, case.spread)) for _ in range(case.prompts)]
-    answers = {"SFT": ["completion"], "KTO": ["completion"], "GRPO": []}.get(case.trainer, ["chosen", "rejected"])
-    rows: list[dict[str, Any]] = [{"prompt": prompts[row % case.prompts]} for row in range(48)]
-    for number, row in enumerate(rows):
-        row |= {name: text(case.answer - 1) for name in answers}
-        row |= {"label": number % 2 == 0} if case.trainer == "KTO" else {}
+    answers = {"SFT": ["completion"], "KTO": ["completion"], "DPO": ["chosen", "rejected"]}
+    answers["Reward"] = answers["DPO"]
+    rows: list[dict[str, Any]] = []
+    for _ in range(_STEPS):
+        common = text(case.common)
+        for number in range(1 if case.trainer == "GRPO" else case.rows):
+            row: dict[str, Any] = {"prompt": common + text(case.prompt)}
+            row |= {name: text(case.answer - 1) for name in answers.get(case.trainer, [])}
+            row |= {"label": number % 2 == 0} if case.trainer == "KTO" else {}
+            if case.turns > 1:
+                turns = [("user", case.prompt), ("assistant", case.answer)] * case.turns
+                row = {"messages": [{"role": role, "content": text(length)} for role, length in turns]}
+            rows.append(row)
+    if case.trainer == "PPO":  # which shuffles them
+        rows = [{"prompt": common + text(case.prompt)} for _ in rows]
     return rows
 
 
-def _ready_made(case: Case, prompts: list[str], trainer: Any) -> dict[str, Any]:
-    """Stands in for generation, which sharing does not touch."""
-    rng = random.Random(0)
-    completions = [rng.choices(range(100, 40000), k=case.answer) for _ in prompts]
-    return {
-        "prompt_ids": trainer.processing_class(prompts)["input_ids"],
-        "completion_ids": completions,
-        "logprobs": None,
-    }
+def _split_by_hand(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    chats = [row["messages"] for row in rows]
+    return [{"prompt": chat[:end], "completion": [chat[end]]} for chat in chats for end in range(1, len(chat), 2)]
 
 
-def _parity(completion_ids: list[list[int]], **kwargs: Any) -> list[float]:
-    return [float(ids[0] % 2) for ids in completion_ids]
+def _spread(completion_ids: list[list[int]], **kwargs: Any) -> list[float]:
+    return [float(sum(ids) % 97) for ids in completion_ids]
 
 
-def _stepwise(trainer: Any) -> Callable[[], None]:
-    """Start `train()`, and return a function that lets it take one more step, from sampling to logging."""
+def _train(trainer: Any, turns: Iterator[None]) -> None:
     from transformers import TrainerCallback
-
-    go: Queue[None] = Queue()
-    done: Queue[BaseException | None] = Queue()
 
     class Pause(TrainerCallback):
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            done.put(None)
-            go.get()
-
-    def train() -> None:
-        go.get()
-        try:
-            trainer.train()
-        except BaseException as error:
-            done.put(error)
-
-    def step() -> None:
-        go.put(None)
-        if error := done.get():
-            raise error
+            trainer.control.should_training_stop = next(turns, "done") == "done"
 
     trainer.add_callback(Pause)
-    Thread(target=train, daemon=True).start()
-    return step
+    next(turns)
+    trainer.train()
 
 
-def build(case: Case, **options: Any) -> Callable[[], None]:
+def build(case: Case, model: str, **options: Any) -> Loop:
     from datasets import Dataset
+    from peft import LoraConfig
 
-    import trl
-
+    rows, accumulation = _rows(case), case.accumulation
     more: dict[str, Any] = {}
-    if options and 1 < case.prompts < 48:
-        options["group_by_prefix"] = True
+    if case.turns > 1 and "max_tokens_per_pass" in options:
+        options["train_each_turn"] = True
+    elif case.turns > 1:
+        rows, accumulation = _split_by_hand(rows), accumulation * case.turns
     if case.trainer == "GRPO":
-        options |= {"num_generations": case.batch, "max_completion_length": case.answer}
-        more = {"reward_funcs": _parity, "rollout_func": partial(_ready_made, case)}
-    options |= {
-        "max_steps": 1000,
-        "per_device_train_batch_size": case.batch,
-        "model_init_kwargs": {"dtype": "float32"},
-    }
-    args = getattr(trl, f"{case.trainer}Config")(**arguments(**options))
-    dataset = Dataset.from_list(_rows(case))
-    trainer = getattr(trl, f"{case.trainer}Trainer")(model=SMOLLM, args=args, train_dataset=dataset, **more)
-    return _stepwise(trainer)
+        options |= {"num_generations": case.rows, "max_completion_length": case.answer}
+    elif case.trainer == "PPO":
+        options |= {"response_length": case.answer, "num_ppo_epochs": 1, "num_sample_generations": 0}
+    else:
+        options |= {"max_length": None, "train_sampling_strategy": "sequential"}
+    if case.trainer in ("GRPO", "PPO"):
+        options["generation_kwargs"] = {"min_new_tokens": case.answer}
+        more["reward_funcs"] = _spread
+    if case.lora:
+        more["peft_config"] = LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")
+    options |= {"per_device_train_batch_size": case.batch, "gradient_accumulation_steps": accumulation}
+    options |= {"max_steps": 1000, "model_init_kwargs": {"dtype": "float32"}}
+    module = importlib.import_module("trl.experimental.ppo" if case.trainer == "PPO" else "trl")
+    args = getattr(module, f"{case.trainer}Config")(**arguments(**options))
+    dataset = Dataset.from_list(rows)
+    trainer = getattr(module, f"{case.trainer}Trainer")(model=model, args=args, train_dataset=dataset, **more)
+    return Loop(partial(_train, trainer))
+
+
+def _shares(result: Result) -> str:
+    return ", ".join(f"{share:.0%}" for share in result.shares.values())
+
+
+def run(names: list[str], model: str, scale: float, repeats: int, rival: Path | None = None) -> None:
+    """Print the table. Stock trl has no PPO, so there the fork without sharing stands in for it."""
+    header = [
+        "Case",
+        "Stock s",
+        "Shared",
+        "Ideal",
+        "No checkpointing",
+        "Stock MiB",
+        "Shared MiB",
+        "No checkpointing MiB",
+    ]
+    header += ["Stock: attention, products", "Shared: attention, products", "Against ms-swift"]
+    print_row(*header)
+    print_row(*["---"] * len(header))
+    for name in names:
+        case, is_ppo = CASES[name].scaled(scale), CASES[name].trainer == "PPO"
+        options = {"prefix_sharing": True} if is_ppo else {"max_tokens_per_pass": round(_BUDGET * scale)}
+        with ExitStack() as stack:
+            sides = {
+                "stock": stack.enter_context(Side(None if is_ppo else Project().pin().release)),
+                "shared": stack.enter_context(Side(None, **options)),
+                "unchecked": stack.enter_context(Side(None, **options, gradient_checkpointing=False)),
+            }
+            results = list(compare(sides, partial(build, case, model), repeats).values())
+        stock, shared, unchecked = results
+        against = ""
+        if rival and case.lora and case.turns == 1:
+            seconds = swift.step_seconds(rival, _rows(case), case.batch, case.accumulation, repeats)
+            against = f"{seconds / shared.seconds:.2f}"
+        speeds = stock.seconds / shared.seconds, case.ideal, stock.seconds / unchecked.seconds
+        memory = [round(result.memory) for result in results]
+        print_row(name, stock.seconds, *speeds, *memory, _shares(stock), _shares(shared), against)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=f"any of {list(CASES)}")
+    parser.add_argument("--model", default=SMOLLM)
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies every length")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--swift", type=Path, help="ms-swift's `swift` command, to time DPO with it too")
+    parser.add_argument("--swift", type=Path, help="ms-swift's `swift` command, to time LoRA SFT and DPO with it too")
     options = parser.parse_args()
-    os.environ["MALLOC_ARENA_MAX"] = "1"  # so that the thread that trains allocates as a main thread would
-    print_row("case", "stock s", "shared s", "speed ×", "stock MiB", "shared MiB", "ms-swift s", "speed ×")
-    for name in options.cases:
-        case = CASES[name]
-        with Side(Project().pin().release) as stock, Side(prefix_sharing=True) as shared:
-            results = compare({"stock": stock, "shared": shared}, partial(build, case), options.repeats)
-        old, new = results.values()
-        rival = []
-        if options.swift and case.trainer == "DPO":
-            seconds = swift.step_seconds(options.swift, _rows(case), case.batch, options.repeats)
-            rival = [seconds, seconds / new.seconds]
-        print_row(
-            name, old.seconds, new.seconds, old.seconds / new.seconds, round(old.memory), round(new.memory), *rival
-        )
+    run(options.cases, options.model, options.scale, options.repeats, options.swift)
 
 
 if __name__ == "__main__":

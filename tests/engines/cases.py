@@ -9,10 +9,11 @@ import torch
 import transformers
 from datasets import Dataset
 
-from trl import DPOConfig, DPOTrainer, RewardConfig, RewardTrainer, SFTConfig, SFTTrainer
-from trl.experimental.ppo import PPOConfig, PPOTrainer
+import trl.experimental.ppo  # noqa: F401 (the processes fork from one that has the imports)
+from trl import DPOTrainer, GRPOTrainer, KTOTrainer, RewardTrainer, SFTTrainer  # noqa: F401
 
-from ..tiny_checkpoints import arguments, assistant, image, user
+from ..tiny_checkpoints import assistant, image, user
+from ..trainers import build as build_trainer
 
 
 def rows(has_images):
@@ -25,8 +26,8 @@ def rows(has_images):
     ]
 
 
-def parity(completion_ids, **kwargs):
-    return [float(sum(ids) % 2) for ids in completion_ids]
+def spread(completion_ids, **kwargs):
+    return [float(sum(ids) % 7) for ids in completion_ids]
 
 
 def build(engine_options, task, model, output, has_images=False, qlora=False, lora=False, reward_model=None, **kwargs):
@@ -48,30 +49,25 @@ def build(engine_options, task, model, output, has_images=False, qlora=False, lo
         quantization = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.float32)
         options["model_init_kwargs"] = {"quantization_config": quantization, "device_map": {"": "cpu"}}
     if qlora or lora:
-        more["peft_config"] = peft.LoraConfig(target_modules=["q_proj", "v_proj"])
+        more["peft_config"] = peft.LoraConfig(
+            target_modules=["q_proj", "v_proj"], modules_to_save=list(kwargs.pop("modules_to_save", ())) or None
+        )
     if task == "ppo":
-        options |= {"response_length": 4, "num_ppo_epochs": 2, "num_sample_generations": 0, "stop_token": "eos"}
-        options |= {"gradient_accumulation_steps": 2, "learning_rate": 0.01}
-        rewards = {"reward_funcs": parity, "reward_model": None if has_images else reward_model}
-        args = PPOConfig(**arguments(**options | kwargs))
-        return PPOTrainer(args, model=model, train_dataset=dataset, eval_dataset=dataset.take(3), **rewards, **more)
-    options["check_dataset_labels"] = True
-    if task != "reward":
+        options |= {"num_ppo_epochs": 2, "stop_token": "eos", "gradient_accumulation_steps": 2, "learning_rate": 0.01}
+        more |= {"reward_funcs": spread, "reward_model": None if has_images else reward_model}
+    elif task == "grpo":
+        options |= {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "beta": 0.1}
+        more["reward_funcs"] = spread
+    else:
+        options["check_dataset_labels"] = True
+    if task in ("sft", "dpo"):
         options |= {"predict_with_generate": True, "generation_kwargs": {"max_new_tokens": 3}}
-    if task == "sft":
+    if task in ("sft", "kto"):
         dataset = dataset.rename_column("chosen", "completion").remove_columns("rejected")
-    config, trainer = {
-        "sft": (SFTConfig, SFTTrainer),
-        "dpo": (DPOConfig, DPOTrainer),
-        "reward": (RewardConfig, RewardTrainer),
-    }[task]
-    return trainer(
-        model,
-        args=config(**arguments(**options | kwargs)),
-        train_dataset=dataset,
-        eval_dataset=dataset.take(3),
-        **more,
-    )
+    if task == "kto":
+        options |= {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2}
+        dataset = dataset.add_column("label", [True, False, False, True])
+    return build_trainer(task, dataset, model, eval_dataset=dataset.take(3), **more, **options | kwargs)
 
 
 def train(engine_options, output, resume=None, evaluate_first=False, **kwargs):
@@ -82,7 +78,14 @@ def train(engine_options, output, resume=None, evaluate_first=False, **kwargs):
     trainer.save_model(output)
     files = sorted(Path(output).glob("generations/*.jsonl"))[-1:]
     predictions = [json.loads(line)["prediction"] for path in files for line in path.read_text().splitlines()]
-    return {"log": trainer.state.log_history, "metrics": metrics, "before": before, "predictions": predictions}
+    findings = [finding.code for finding in trainer.run_findings]
+    return {
+        "findings": findings,
+        "log": trainer.state.log_history,
+        "metrics": metrics,
+        "before": before,
+        "predictions": predictions,
+    }
 
 
 def generate_badly(engine_options, **kwargs):

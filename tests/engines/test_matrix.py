@@ -21,6 +21,7 @@ pytestmark = pytest.mark.skipif(TRANSFORMERS_4, reason="The engines are set up o
 
 SHARDED = ["zero2", "zero3", "fsdp2"]
 TASKS = [("sft", True), ("dpo", True), ("reward", False), ("ppo", False), ("ppo", True)]
+MORE_TASKS = [("kto", False), ("grpo", False)]
 _ROOT = tempfile.TemporaryDirectory(prefix="engines-")
 
 
@@ -63,7 +64,8 @@ def weights(folder):
     """As a user would load them."""
     adapter = Path(folder, "adapter_model.safetensors")
     if adapter.exists():
-        return safetensors.torch.load_file(adapter)
+        saved = safetensors.torch.load_file(adapter)
+        return {name: value for name, value in saved.items() if "original_module" not in name}  # frozen copies
     (architecture,) = transformers.AutoConfig.from_pretrained(folder).architectures
     model, report = getattr(transformers, architecture).from_pretrained(folder, output_loading_info=True)
     assert not report["missing_keys"]
@@ -85,7 +87,7 @@ def test_ddp_equals_one_process(task, has_images):
     assert ddp["predictions"] == single["predictions"]
 
 
-@pytest.mark.parametrize("task, has_images", TASKS)
+@pytest.mark.parametrize("task, has_images", TASKS + MORE_TASKS)
 @pytest.mark.parametrize("engine", SHARDED)
 def test_a_sharded_engine_equals_ddp(engine, task, has_images):
     sharded, ddp = run(engine, task, has_images), run("ddp", task, has_images)
@@ -136,10 +138,55 @@ def test_evaluating_before_training(engine, task):
     assert_same_weights(sharded, ddp)
 
 
-@pytest.mark.parametrize("engine", ["zero3", "fsdp2"])
-def test_ppo_starts_at_zero_kl_in_bf16(engine):
-    extra = {"deepspeed_config": {"bf16": {"enabled": True}}} if engine == "zero3" else {}
-    assert run_anew(engine, "ppo", bf16=True, **extra)["log"][0]["objective/kl"] == 0
+@pytest.mark.parametrize("task", ["sft", "dpo", "kto", "grpo", "ppo"])
+@pytest.mark.parametrize("engine", ["ddp", *SHARDED])
+def test_bf16(engine, task):
+    extra = {"deepspeed_config": {"bf16": {"enabled": True}}} if engine.startswith("zero") else {}
+    result = run_anew(engine, task, bf16=True, **extra)
+    if task in ("grpo", "ppo"):  # rounding changes what is sampled
+        assert result["log"][0]["objective/kl" if task == "ppo" else "kl"] == pytest.approx(
+            0, abs=1e-3 * (task == "grpo")
+        )
+        return
+    start, ours, theirs = (
+        torch.cat([value.float().flatten() for _, value in sorted(weights(folder).items())])
+        for folder in (checkpoint(), result["output"], run("ddp", task)["output"])
+    )
+    assert torch.cosine_similarity(ours - start, theirs - start, dim=0) > 0.8
+
+
+@pytest.mark.parametrize("task, has_images", [("sft", True), ("dpo", False), *MORE_TASKS])
+@pytest.mark.parametrize("engine", ["ddp", *SHARDED])
+def test_passes(engine, task, has_images):
+    """The processes have different numbers of passes, and some rows are over the budget."""
+    options = {"gradient_accumulation_steps": 2, "gradient_checkpointing": False}
+    budget = 48 if has_images else 34
+    cut, whole = (
+        run_anew(engine, task, has_images, max_tokens_per_pass=budget, **options),
+        run("ddp", task, has_images, **options),
+    )
+    assert_same_weights(cut, whole)
+    assert cut["log"][0]["loss"] == pytest.approx(whole["log"][0]["loss"], abs=1e-3)
+
+
+def test_any_model_that_passes_its_trial_can_be_sharded():
+    model = checkpoint("mixtral", num_local_experts=2)
+    assert_same_weights(
+        run_anew("fsdp2", "sft", model=model), run_anew("ddp", "sft", model=model, prefix_sharing=False)
+    )
+
+
+@pytest.mark.parametrize("engine", ["ddp", *SHARDED])
+def test_the_run_is_watched(engine):
+    result = run_anew(engine, "reward", max_steps=4, learning_rate=1e-20, lr_scheduler_type="constant")
+    assert result["findings"] == ["eval_in_train", "weights_not_moving"]
+
+
+@pytest.mark.parametrize("engine", SHARDED)
+def test_a_lora_trains_a_new_token(engine):
+    options = {"lora": True, "special_tokens": ("Yes",)}
+    whole = {} if engine == "zero2" else {"modules_to_save": ("embed_tokens", "lm_head")}
+    assert_same_weights(run_anew(engine, "sft", **options), run("ddp", "sft", **options, **whole))
 
 
 def test_ppo_takes_deepspeeds_optimizer():

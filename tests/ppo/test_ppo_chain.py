@@ -297,3 +297,28 @@ def test_the_policy_stops_where_it_was_taught_to():
     model, tokenizer = load()
     tokenizer.eos_token, model.generation_config.eos_token_id = "<pad>", [0, 3]
     assert build("ppo", CHATS, model, processing_class=tokenizer, stop_token="eos").stop_token_id == 3
+
+
+def test_models_that_are_spread_over_devices_stay_there(monkeypatch):
+    def move(*args, **kwargs):
+        raise AssertionError("a model was moved")
+
+    policy = load()[0]
+    policy.hf_device_map = {"model": 0, "lm_head": 1}
+    monkeypatch.setattr(torch.nn.Module, "to", move)
+    trainer = trainer_for(model=policy, config={"use_cpu": True})
+    assert trainer.is_model_parallel and trainer.train().global_step > 0
+
+
+def test_tokens_are_counted_and_liger_is_named(caplog):
+    lengths = []
+
+    def reward(prompts, completion_ids, **kwargs):
+        lengths.extend(len("<Why?") + len(ids) for ids in completion_ids)
+        return [0.0] * len(prompts)
+
+    options = {"include_num_input_tokens_seen": "non_padding", "use_liger_kernel": True, "max_steps": 2}
+    trainer = build("ppo", [{"prompt": "Why?"}] * 4, reward_funcs=reward, **options)
+    trainer.train()
+    assert logged(trainer, "num_input_tokens_seen") == [sum(lengths[:4]), sum(lengths)]
+    assert "does not apply `use_liger_kernel`" in caplog.text

@@ -71,6 +71,14 @@ def trainer_for(rows=ROWS, model=None, trainer_kwargs=None, **kwargs):
     )
 
 
+def tried(trainer):
+    """Get the trial of the models over with, so that it is not among the calls that a test watches."""
+    ids = torch.ones(2, 2, dtype=torch.long, device=trainer.args.device)
+    for model in filter(None, [trainer.model, getattr(trainer, "ref_model", None)]):
+        model(input_ids=ids, attention_mask=ids, use_cache=False)
+    return trainer
+
+
 def first_batch(trainer):
     return next(iter(trainer.get_eval_dataloader()))
 
@@ -78,7 +86,9 @@ def first_batch(trainer):
 def assert_same_training(*args, **kwargs):
     shared, default = (trainer_for(*args, prefix_sharing=sharing, **kwargs) for sharing in (True, False))
     heights = []
-    shared.model.get_input_embeddings().register_forward_pre_hook(lambda module, args: heights.append(len(args[0])))
+    tried(shared).model.get_input_embeddings().register_forward_pre_hook(
+        lambda module, args: heights.append(len(args[0]))
+    )
     for trainer in (shared, default):
         trainer.train()
         trainer.evaluate()
@@ -191,7 +201,7 @@ def test_recurrent_layers(model_type, config):
     plain, tokenizer = load(model_type, **DELTA_NET, **config)
     options = {"trainer_kwargs": {"processing_class": tokenizer}, "loss_type": "sft", "router_aux_loss_coef": 0.0}
     trainer, shapes = trainer_for(rows, checkpoint(model_type, **DELTA_NET, **config), **options), set()
-    projection = trainer.model.model.layers[0].linear_attn.out_proj
+    projection = tried(trainer).model.model.layers[0].linear_attn.out_proj
     projection.register_forward_pre_hook(lambda module, args: shapes.add(args[0].shape[:2]))
     assert_equals_plain_model(trainer, plain, rows)
     sequences = [row["prompt_ids"] + row[key] for row in rows for key in ("chosen_ids", "rejected_ids")]
@@ -236,13 +246,6 @@ def test_images_in_an_unknown_layout_are_refused():
         trainer_for(rows, family_checkpoint("pixtral"), max_length=None)
 
 
-def test_an_untried_model_is_refused_when_it_is_sharded():
-    trainer = trainer_for(prefix_sharing=False)
-    trainer.is_fsdp_enabled = True
-    with pytest.raises(ValueError, match="with DeepSpeed or FSDP, only"):
-        set_prefix_sharing(trainer, [load("mixtral", num_local_experts=2)[0]], True)
-
-
 def test_the_trial_leaves_quantized_layers_in_training_mode():
     bitsandbytes = pytest.importorskip("bitsandbytes")
     quantization = transformers.BitsAndBytesConfig(load_in_4bit=True)
@@ -250,7 +253,7 @@ def test_the_trial_leaves_quantized_layers_in_training_mode():
     layer, modes = model.model.layers[0].mlp.up_proj, []
     layer.register_forward_pre_hook(lambda module, args: modes.append(module.training))
     peft_config = pytest.importorskip("peft").LoraConfig(target_modules=["q_proj"])
-    trainer_for(model=model, trainer_kwargs={"peft_config": peft_config})
+    trainer_for(model=model, trainer_kwargs={"peft_config": peft_config}).train()
     assert isinstance(layer, bitsandbytes.nn.Linear4bit) and set(modes) == {True}
 
 
@@ -264,7 +267,9 @@ def test_a_later_trainer_without_the_option_does_not_share():
 def test_a_planner_of_ones_own():
     trainer, rows = trainer_for(ROWS[:1] * 2, prefix_sharing=False), []
     sharing = enable_prefix_sharing(trainer, share_within_pairs)
-    trainer.model.get_input_embeddings().register_forward_pre_hook(lambda module, args: rows.append(args[0].shape))
+    tried(trainer).model.get_input_embeddings().register_forward_pre_hook(
+        lambda module, args: rows.append(args[0].shape)
+    )
     batch = first_batch(trainer)
     labels = batch["input_ids"].masked_fill(batch.pop("completion_mask") == 0, -100)
     actual = sharing.pack(batch, labels)(trainer.model).log_probs[0].sum()
@@ -295,7 +300,7 @@ def test_a_custom_collators_batches(kind, height, caplog):
 
 
 def test_a_prompt_is_run_once_without_padding():
-    trainer, shapes = trainer_for(ROWS[:1], pad_to_multiple_of=64), []
+    trainer, shapes = tried(trainer_for(ROWS[:1], pad_to_multiple_of=64)), []
     for model in (trainer.model, trainer.ref_model):
         model.model.layers[0].register_forward_pre_hook(lambda module, args: shapes.append(args[0].shape[:2]))
     trainer.evaluate()
@@ -363,12 +368,13 @@ def test_generation_and_saving_are_unaffected(tmp_path):
 )
 def test_what_cannot_be_exact_is_refused(model_type, config, options, message):
     with pytest.raises(ValueError, match=f"would not be exact.*{message}"):
-        trainer_for(model=checkpoint(model_type, **config), trainer_kwargs={"processing_class": load()[1]}, **options)
+        options |= {"trainer_kwargs": {"processing_class": load()[1]}}
+        trainer_for(model=checkpoint(model_type, **config), **options).train()
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_gpu_uses_flash_attention_and_no_layer_waits_for_the_device():
-    trainer = trainer_for(bf16=True)
+    trainer = tried(trainer_for(bf16=True))
     layers = trainer.model.model.layers
     layers[0].register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("error"))
     layers[-1].register_forward_hook(lambda *_: torch.cuda.set_sync_debug_mode("default"), always_call=True)

@@ -3,6 +3,7 @@ import random
 import pytest
 from datasets import Dataset
 
+from tests.prefix_sharing.test_dpo_prefix_sharing import tried
 from tests.tiny_checkpoints import (
     EOS,
     IMAGE,
@@ -25,7 +26,7 @@ def score(rows, model_type, watch):
     trainer = DPOTrainer(
         checkpoint(model_type), None, DPOConfig(**arguments(prefix_sharing=True)), None, dataset, dataset
     )
-    watch(trainer.model).register_forward_pre_hook(lambda module, args: seen.append(args[0]))
+    watch(tried(trainer).model).register_forward_pre_hook(lambda module, args: seen.append(args[0]))
     chosen, rejected = trainer.compute_ref_log_probs(trainer.model, next(iter(trainer.get_eval_dataloader())))
     return chosen.tolist() + rejected.tolist(), seen[0]
 

@@ -36,6 +36,7 @@ EDITS = {
 def assert_refused(model, cause):
     with pytest.raises(ValueError, match=f"would not be exact.*{cause}"):
         set_prefix_sharing(trainer_for(prefix_sharing=False), [model], True)
+        model(torch.tensor([[20, 21]]), use_cache=False)
 
 
 @pytest.mark.parametrize("cause", EDITS)

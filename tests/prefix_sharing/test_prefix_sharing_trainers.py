@@ -5,6 +5,7 @@ import torch
 from datasets import Dataset
 
 import trl
+from tests.prefix_sharing.test_dpo_prefix_sharing import tried
 from tests.tiny_checkpoints import arguments, assistant, checkpoint, image, run_two_processes, user
 from trl.experimental import ppo
 
@@ -54,6 +55,8 @@ def train(name, prefix_sharing, has_images=False, lora=False, dataset=None, pass
         model=checkpoint("qwen2_vl" if has_images else "llama"), args=args, **more
     )
     shapes = []
+    if passes is not None:
+        tried(trainer)
 
     def record(module, args):
         if passes is not None:

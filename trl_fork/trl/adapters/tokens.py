@@ -1,6 +1,7 @@
 """Find the tokens that a LoRA could not learn, and have their rows trained."""
 
 import copy
+import os
 from contextlib import suppress
 from typing import Any
 
@@ -18,6 +19,7 @@ from ..rows import Reader, Renderer, Task
 from ..rows.example import TEXT_COLUMNS
 from ..rows.reading.storage import Data, is_readable, may_hold
 from ..rows.screen import encode_rows
+from ..trainer.utils import maybe_gather_lm_head_ctx
 
 
 _SAMPLE = 256  # rows
@@ -29,7 +31,7 @@ def add_special_tokens(model: Any, processing_class: Any, tokens: list[str] | No
     """Add the tokens that the vocabulary lacks, and return their ids."""
     tokenizer = getattr(processing_class, "tokenizer", processing_class)
     lacking = [token for token in dict.fromkeys(tokens) if token not in tokenizer.get_vocab()] if tokens else []
-    tokenizer.add_tokens(tokens or [], special_tokens=True)
+    tokenizer.add_tokens(list(tokens or ()), special_tokens=True)
     if lacking and len(tokenizer) > model.config.get_text_config().vocab_size:
         if not isinstance(model.get_input_embeddings(), nn.Embedding):
             raise ValueError(f"{lacking} cannot be added while an adapter is on the embedding. Run `trl merge` first.")
@@ -75,14 +77,15 @@ def _unlearnable(model: Any, dataset: Data, reader: Reader, renderer: Renderer) 
     layers = [model.get_input_embeddings(), model.get_output_embeddings()]
     if not is_readable(dataset) or any(layer is None or layer.weight.is_meta for layer in layers):
         return set()
-    if hasattr(layers[0].weight, "ds_id") or not layers[1].weight.is_floating_point():  # sharded, or quantized
+    if not layers[1].weight.is_floating_point():  # quantized
         return set()
     seen: set[int] = set()
     trained: set[int] = set()
     with suppress(ValueError):  # preparation names the row
         seen, trained = _sampled_tokens(dataset, reader, renderer)
     added = renderer.tokenizer.get_added_vocab()
-    dead = set().union(*(_dead_rows(layer, [*seen, *added.values()]) for layer in layers))
+    with maybe_gather_lm_head_ctx(*(layer.weight for layer in layers if hasattr(layer.weight, "ds_id"))):
+        dead = set().union(*(_dead_rows(layer, [*seen, *added.values()]) for layer in layers))
     # The sample may miss a rare one
     rare = {text: token for text, token in added.items() if token in dead - seen - set(renderer.media_ids)}
     columns = (*TEXT_COLUMNS, reader.text_field, *(getattr(dataset, "column_names", None) or ()))
@@ -117,7 +120,7 @@ def _trained_rows(layer: nn.Module) -> set[int]:
     }
 
 
-def _with_rows(model: Any, config: Any, tokens: list[int]) -> Any:
+def _with_rows(model: Any, config: Any, tokens: list[int], is_sharded: bool) -> Any:
     """Return `config`, or a copy that trains `tokens` in each of the two layers that it does not train already."""
     model = model.get_base_model() if is_peft_model(model) else model
     paths = {module: path for path, module in model.named_modules()}
@@ -135,7 +138,7 @@ def _with_rows(model: Any, config: Any, tokens: list[int]) -> Any:
             f"Some tokens' rows have to be trained, which does not go with a LoRA on `{names[0]}`. Move it from "
             "`target_modules` to `modules_to_save`."
         )
-    if any(is_whole):
+    if is_sharded or any(is_whole):
         config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), *names]))
         config.trainable_token_indices = None
         return config
@@ -149,6 +152,10 @@ def _with_rows(model: Any, config: Any, tokens: list[int]) -> Any:
         given[name] = sorted({*given.get(name, ()), *tokens})
     config.trainable_token_indices = given
     return config
+
+
+def _has_zero3(args: TrainingArguments) -> bool:
+    return args.deepspeed_plugin is not None and args.deepspeed_plugin.zero_stage == 3
 
 
 def train_new_tokens(
@@ -180,5 +187,11 @@ def train_new_tokens(
         if "modules_to_save" not in embedding._modules and tokens - _trained_rows(embedding):
             warn(f"The model has never learnt {named}, and this adapter cannot. Give a new LoRA (--use_peft).")
         return peft_config
-    warn(f"The model has never learnt {named}, so their embedding rows are trained beside the LoRA.")
-    return _with_rows(model, peft_config, sorted(tokens))
+    is_sharded = bool(args.fsdp) or os.environ.get("ACCELERATE_USE_FSDP") == "true" or _has_zero3(args)
+    what = (
+        "the whole embedding and head, whose shards cannot be told apart by row,"
+        if is_sharded
+        else "their embedding rows"
+    )
+    warn(f"The model has never learnt {named}, so {what} are trained beside the LoRA.")
+    return _with_rows(model, peft_config, sorted(tokens), is_sharded)

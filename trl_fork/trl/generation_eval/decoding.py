@@ -8,6 +8,7 @@ from accelerate.utils import gather_object, send_to_device
 from tqdm.auto import tqdm
 from transformers import GenerationConfig, Trainer
 
+from ..prefix_sharing.decoding import shared_generation
 from ..rows import Renderer
 from ..rows.collate import TRAINED, Batcher
 from ..trainer.isolation import generating, stop_token_ids
@@ -107,7 +108,7 @@ def generate_answers(trainer: Trainer, renderer: Renderer, questions: list[Quest
     with generating(trainer, model, config):
         for number, batch in enumerate(tqdm(mine + fillers, "Generating", leave=False, disable=hide, unit=" batches")):
             inputs = send_to_device(_inputs(renderer, questions, batch), trainer.args.device)
-            with accelerator.autocast():
+            with accelerator.autocast(), shared_generation(model, config):
                 output = model.generate(**inputs, generation_config=config, synced_gpus=in_step, **extra)
             rows = output[:, inputs["input_ids"].size(1) :].tolist()
             for index, ids in zip(batch, rows, strict=True) if number < len(mine) else ():

@@ -1,98 +1,88 @@
 """A layout as the layers want it. Its lengths are Python numbers, so that no layer waits for the device."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
+from .kernels import Group, Heads, attend
 from .layout import Layout
 
 
 ARGUMENT = "shared_prefixes"  # the keyword under which the layers get it
-_TENSORS = ("places", "key_index", "query_offsets", "key_offsets", "paths", "own")
+_MOST_COPIES = 4  # how many times as many keys as the packed row has are gathered at once
 
 
-def _blocks(is_two_way: np.ndarray) -> Tensor | None:
+def _blocks(is_two_way: np.ndarray, device: torch.device) -> Tensor | None:
     if not is_two_way.any():
         return None
     goes_on = is_two_way & np.concatenate([[False], is_two_way[:-1]])
-    return torch.from_numpy((~goes_on).cumsum())
+    return torch.from_numpy((~goes_on).cumsum()).to(device, non_blocking=True)
 
 
-def _offsets(lengths: list[int]) -> Tensor:
-    return torch.tensor([0, *lengths]).cumsum(0).int()
+def _runs(lengths: list[int], limit: int) -> Iterator[slice]:
+    """Cut `lengths` into runs whose sums are at most `limit`."""
+    start = total = 0
+    for end, length in enumerate(lengths):
+        if total + length > limit:
+            yield slice(start, end)
+            start, total = end, 0
+        total += length
+    yield slice(start, len(lengths))
 
 
-@dataclass
 class Chains:
     """
+    It is no dataclass, because FSDP2 rebuilds those that it finds among a layer's arguments.
+
     Args:
-        places (`Tensor` of shape `(batch, length)`):
-            The place in the packed row of each token of the padded batch, and -1 for padding.
-        query_lengths, key_lengths (`list[int]`):
-            The length of each chain, and of its path.
-        query_offsets, key_offsets (`Tensor` of shape `(chains + 1,)`):
-            Their running sums.
-        key_index (`Tensor`):
-            The places of the tokens of all paths, one path after another.
+        places (`np.ndarray` of shape `(batch, length)`):
+            The place in the packed row of each token whose hidden state is wanted, and -1 for padding.
+        is_two_way (`np.ndarray`, *optional*):
+            For each token of the packed row, whether it is of an image whose tokens all see each other.
+
+    Attributes:
         paths (`Tensor` of shape `(chains, longest path)`):
-            The same, padded on the right.
+            The places of the tokens of each path, padded on the right.
         own (`Tensor` of shape `(tokens,)`):
             Where each token of the packed row is in the flattened `paths`.
-        blocks (`list[Tensor | None]`):
-            For each path with images whose tokens all see each other: a number for each token, equal within an image.
+        listener (`Callable`, *optional*):
+            Is told of each layer that follows the chains, and of its heads if it has any.
     """
 
-    places: Tensor
-    query_lengths: list[int]
-    key_lengths: list[int]
-    query_offsets: Tensor
-    key_offsets: Tensor
-    key_index: Tensor
-    paths: Tensor
-    own: Tensor
-    blocks: list[Tensor | None]
-    # The layers that have followed it, and the window that each asked for
-    windows: dict[nn.Module, int | None] = field(default_factory=dict, init=False)
-    _biases: dict[Any, Tensor] = field(default_factory=dict, init=False)
+    listener: Callable[[nn.Module, Any], None] | None = None
 
-    @classmethod
-    def of(cls, layout: Layout, places: np.ndarray, is_two_way: np.ndarray | None) -> "Chains":
-        """`is_two_way` says for each token of the packed row whether it is of an image whose tokens see each other."""
+    def __init__(
+        self, layout: Layout, places: np.ndarray, is_two_way: np.ndarray | None, device: torch.device
+    ) -> None:
         paths = [torch.from_numpy(layout.paths[row]) for row in layout.order]
         starts = [layout.shared[row] for row in layout.order]
         key_lengths = [len(path) for path in paths]
         query_lengths = [length - start for length, start in zip(key_lengths, starts, strict=True)]
+        blocks = [None if is_two_way is None else _blocks(is_two_way[path.numpy()], device) for path in paths]
+        self.groups = [
+            Group(query_lengths[run], paths[run], blocks[run], device)
+            for run in _runs(key_lengths, _MOST_COPIES * sum(query_lengths))
+        ]
         columns = torch.arange(max(key_lengths))
         is_own = (columns >= torch.tensor(starts)[:, None]) & (columns < torch.tensor(key_lengths)[:, None])
-        return cls(
-            places=torch.from_numpy(places),
-            query_lengths=query_lengths,
-            key_lengths=key_lengths,
-            query_offsets=_offsets(query_lengths),
-            key_offsets=_offsets(key_lengths),
-            key_index=torch.cat(paths),
-            paths=nn.utils.rnn.pad_sequence(paths, batch_first=True),
-            own=is_own.flatten().nonzero()[:, 0],
-            blocks=[None if is_two_way is None else _blocks(is_two_way[path.numpy()]) for path in paths],
-        )
+        self.places = torch.from_numpy(places).to(device, non_blocking=True)
+        self.paths = nn.utils.rnn.pad_sequence(paths, batch_first=True).to(device, non_blocking=True)
+        self.own = is_own.flatten().nonzero()[:, 0].to(device, non_blocking=True)
 
-    def on(self, device: torch.device) -> "Chains":
-        """A copy on `device`, for one pass."""
-        tensors = {name: getattr(self, name).to(device, non_blocking=True) for name in _TENSORS}
-        blocks = [None if item is None else item.to(device, non_blocking=True) for item in self.blocks]
-        return replace(self, **tensors, blocks=blocks)
-
-    def bias(self, query: Tensor, keys: int, window: int | None, blocks: Tensor | None) -> Tensor:
-        """The additive mask of one chain against its path. All layers share it."""
-        queries = query.size(2)
-        name = (queries, keys, window, id(blocks), query.device, query.dtype)
-        if name not in self._biases:
-            visible = query.new_ones((queries, keys), dtype=torch.bool).tril(keys - queries)
-            if blocks is not None:
-                visible |= (blocks[keys - queries :, None] == blocks).to(query.device)
-            visible = visible.triu(keys - queries - window + 1) if window else visible
-            self._biases[name] = query.new_zeros((queries, keys)).masked_fill(~visible, -torch.inf)
-        return self._biases[name]
+    def attend(self, module: nn.Module, heads: Heads) -> Tensor:
+        if self.listener is not None:
+            self.listener(module, heads)
+        outputs: list[Tensor] = []
+        queries = heads.query.split([sum(group.query_lengths) for group in self.groups])
+        for group, query in zip(self.groups, queries, strict=True):
+            run = partial(attend, group, heads.options)
+            # Only the first group's copies of the keys are kept. The backward pass gathers the others' again.
+            if outputs and query.requires_grad | heads.key.requires_grad | heads.value.requires_grad:
+                run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=heads.options.dropout > 0)
+            outputs.append(run(query, heads.key, heads.value))
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

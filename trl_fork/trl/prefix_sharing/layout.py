@@ -45,7 +45,7 @@ class Layout:
         return np.concatenate([values[row][..., self.shared[row] :] for row in self.order], axis=-1)
 
 
-def _common_length(first: np.ndarray, second: np.ndarray) -> int:
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))
     differences = (first[:length] != second[:length]).any(1).nonzero()[0]
     return int(differences[0]) if len(differences) else length
@@ -54,7 +54,7 @@ def _common_length(first: np.ndarray, second: np.ndarray) -> int:
 def lay_out(keys: list[np.ndarray], planner: Planner) -> Layout:
     layout, size = Layout([], [0] * len(keys), [np.zeros(0, dtype=np.int64)] * len(keys)), 0
     for row, parent in planner(keys):
-        shared = 0 if parent is None else _common_length(keys[row], keys[parent])
+        shared = 0 if parent is None else common_length(keys[row], keys[parent])
         own = len(keys[row]) - shared
         layout.shared[row] = shared
         layout.paths[row] = np.concatenate([layout.paths[parent or 0][:shared], np.arange(size, size + own)])

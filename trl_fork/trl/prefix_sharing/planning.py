@@ -2,16 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 
 from ..media.ownership import Item, media_items
 from .chains import ARGUMENT, Chains
+from .host import original
 from .layout import Layout, Planner, lay_out
 from .media import MEDIA_MODELS, TWO_WAY_MODELS, CannotPack, identities
 
@@ -21,23 +21,11 @@ _IMAGES = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
 MEDIA = (*_IMAGES, "pixel_values_videos", "video_grid_thw", "second_per_grid_ts")
 _PACKED = (*_PER_TOKEN, *MEDIA, "attention_mask", "position_ids")
 _PASSED_THROUGH = ("use_cache", "output_router_logits", "return_dict")
-_ATTACHED = WeakIdKeyDictionary()  # for some `input_ids`: their plan, and the marks of all that it was made from
 
 
 def packable(batch: Mapping[str, Any]) -> dict[str, Any]:
     """The part of a batch that a plan is made from, without its labels and such."""
     return {key: batch[key] for key in _PACKED if batch.get(key) is not None}
-
-
-def _mark(value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return repr(value)
-    return WeakIdRef(value), None if value.is_inference() else value._version
-
-
-def _marks(inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """What changes if an input is added, replaced, or edited in place."""
-    return {key: _mark(value) for key, value in inputs.items() if key not in _PASSED_THROUGH}
 
 
 def _spans(mask: np.ndarray) -> list[slice]:
@@ -59,35 +47,48 @@ def _own_media(items: list[Item], layout: Layout, spans: list[slice]) -> dict[st
 
 
 @dataclass
+class Sequences:
+    """
+    What the rows of a batch hold.
+
+    Args:
+        per_token (`dict[str, np.ndarray]`):
+            The inputs that have a value for each token: `(..., batch, length)`.
+        spans (`list[slice]`):
+            The columns of each row that are not padding.
+        items (`list[Item]`):
+            The images and videos.
+        keys (`list[np.ndarray]`):
+            For each row, `(tokens, k)`. Two rows can share for as long as their keys are equal.
+    """
+
+    per_token: dict[str, np.ndarray]
+    spans: list[slice]
+    items: list[Item]
+    keys: list[np.ndarray]
+
+
+@dataclass
 class Plan:
     """
     Args:
-        packer (`Packer`):
-            What made it.
-        tokens (`dict[str, Tensor]`):
+        tokens (`dict[str, np.ndarray]`):
             The inputs that have a value for each token, packed: `(1, tokens)`.
         media (`dict[str, list[slice]]`):
             The parts of each other input that the packed row needs, in its order.
-        chains (`Chains`):
-            What the layers need to know.
+        layout, places, is_two_way:
+            See `Chains`.
     """
 
-    packer: "Packer"
-    tokens: dict[str, Tensor]
+    tokens: dict[str, np.ndarray]
     media: dict[str, list[slice]]
-    chains: Chains
+    layout: Layout
+    places: np.ndarray
+    is_two_way: np.ndarray | None
 
     @property
     def size(self) -> int:
-        return self.tokens["input_ids"].numel()
-
-    def attach(self, inputs: Mapping[str, Any]) -> "Plan":
-        """Move to the device of `inputs`, and go along with their tensors to whichever model gets them."""
-        device = inputs["input_ids"].device
-        tokens = {key: value.to(device, non_blocking=True) for key, value in self.tokens.items()}
-        plan = replace(self, tokens=tokens, chains=self.chains.on(device))
-        _ATTACHED[inputs["input_ids"]] = plan, _marks(packable(inputs))
-        return plan
+        return self.tokens["input_ids"].size
 
     def arguments(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The backbone's arguments for the packed row."""
@@ -95,15 +96,17 @@ class Plan:
         result: dict[str, Any] = {key: inputs[key] for key in _PASSED_THROUGH if key in inputs}
         for name, parts in self.media.items():
             result[name] = torch.cat([torch.as_tensor(inputs[name])[part] for part in parts])
+        for name, values in self.tokens.items():
+            result[name] = torch.from_numpy(values).to(device, non_blocking=True)
         # A model takes a mask of four dimensions as ready-made, and so does not build one for the whole packed row
         result["attention_mask"] = torch.zeros(1, 1, 1, 1, device=device)
-        return result | self.tokens | {ARGUMENT: self.chains.on(device)}
+        return result | {ARGUMENT: Chains(self.layout, self.places, self.is_two_way, device)}
 
 
 @dataclass
 class Packer:
     """
-    Makes the plans for one kind of model. It is small, so a dataloader's workers can be given it.
+    Makes the plans for one kind of model.
 
     Args:
         planner (`Planner`):
@@ -122,7 +125,7 @@ class Packer:
     is_rotary: bool
     fixed_length: float
     model_class: Any
-    config: Any = field(compare=False)
+    config: Any
 
     def _rope_index(self) -> Callable[..., Any]:
         """The model's own way to number image tokens, which reads its config and no weight."""
@@ -153,8 +156,9 @@ class Packer:
         except ValueError as error:
             raise CannotPack("its media tokens do not match its pixels") from error
 
-    def plan(self, inputs: Mapping[str, Any]) -> Plan:
-        """Plan a backbone's inputs, or raise `CannotPack`. If they are on a device, this waits for it."""
+    def read(self, inputs: Mapping[str, Any]) -> Sequences:
+        """Read a backbone's inputs, or raise `CannotPack`. If they are only on a device, this waits for it."""
+        inputs = {key: original(value) for key, value in inputs.items()}
         has_tokens = all(isinstance(inputs.get(key), Tensor) for key in ("input_ids", "attention_mask"))
         if not has_tokens or inputs["attention_mask"].shape != inputs["input_ids"].shape:
             raise CannotPack("it lacks `input_ids`, or an `attention_mask` of their shape")
@@ -174,26 +178,22 @@ class Packer:
         media = identities(items, inputs, real_ids)
         planes = [value.reshape(-1, *ids.shape) for value in (*per_token.values(), media)]
         keys = np.concatenate(planes).transpose(1, 2, 0)
-        layout = lay_out([keys[row, span] for row, span in enumerate(spans)], self.planner)
-        places = np.full(ids.shape, -1)
-        for row, span in enumerate(spans):
+        return Sequences(per_token, spans, items, [keys[row, span] for row, span in enumerate(spans)])
+
+    def plan(self, inputs: Mapping[str, Any]) -> Plan:
+        rows = self.read(inputs)
+        layout = lay_out(rows.keys, self.planner)
+        places = np.full(inputs["input_ids"].shape, -1)
+        for row, span in enumerate(rows.spans):
             places[row, span] = layout.paths[row]
-        arrays = {
-            key: layout.pack([value[..., row, span] for row, span in enumerate(spans)])[..., None, :]
-            for key, value in per_token.items()
+        tokens = {
+            key: layout.pack([value[..., row, span] for row, span in enumerate(rows.spans)])[..., None, :]
+            for key, value in rows.per_token.items()
         }
         is_two_way = None
-        if self.config.model_type in TWO_WAY_MODELS and "token_type_ids" in arrays:
-            is_two_way = arrays["token_type_ids"][0] == 1
-        tokens = {key: torch.from_numpy(value) for key, value in arrays.items()}
-        return Plan(self, tokens, _own_media(items, layout, spans), Chains.of(layout, places, is_two_way))
+        if self.config.model_type in TWO_WAY_MODELS and "token_type_ids" in tokens:
+            is_two_way = tokens["token_type_ids"][0] == 1
+        return Plan(tokens, _own_media(rows.items, layout, rows.spans), layout, places, is_two_way)
 
     def plan_batch(self, batch: Mapping[str, Any]) -> Plan:
         return self.plan(packable(batch))
-
-    def known(self, inputs: Mapping[str, Any]) -> Plan | None:
-        """The plan that is attached to these very tensors, if it suits this kind of model."""
-        if "input_ids" not in inputs or inputs["input_ids"] not in _ATTACHED:
-            return None
-        plan, marks = _ATTACHED[inputs["input_ids"]]
-        return plan if plan.packer == self and marks == _marks(inputs) else None

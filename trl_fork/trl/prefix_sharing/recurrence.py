@@ -33,7 +33,8 @@ class _Rescan:
     def enter_mixer(self, mixer: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         self.chains = kwargs.pop(ARGUMENT, None)
         if self.chains is not None:
-            self.chains.windows[mixer] = None
+            if self.chains.listener is not None:
+                self.chains.listener(mixer, None)
             kwargs |= {"hidden_states": _as_paths(kwargs["hidden_states"], self.chains), "attention_mask": None}
         return args, kwargs
 

@@ -47,6 +47,19 @@ def restored_modes(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
+@contextmanager
+def swapped(owner: object, **values: Any) -> Iterator[None]:
+    """Give one object other attributes or methods for a while."""
+    before = {name: vars(owner)[name] for name in values if name in vars(owner)}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del vars(owner)[name]
+        vars(owner).update(before)
+
+
 def stop_token_ids(model: Any, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """The tokens on which the trained model stops: its own, and the tokenizer's EOS, which `Trainer` adds to them."""
     own = model.generation_config.eos_token_id

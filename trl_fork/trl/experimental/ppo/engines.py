@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers import Trainer
 from transformers.integrations.deepspeed import deepspeed_init
 
+from ...escaping import warn
 from ...models.utils import prepare_deepspeed, prepare_fsdp
 
 
@@ -25,10 +26,24 @@ def _prepare_deepspeed(trainer: Trainer, steps: int) -> None:
     trainer.create_scheduler(steps, trainer.model_wrapped.basic_optimizer)
 
 
+def device_map(model: nn.Module) -> dict[str, Any]:
+    """Where `device_map` put the parts of any model within `model`."""
+    maps = {path: vars(module).get("hf_device_map") or {} for path, module in model.named_modules()}
+    return {f"{path}.{name}": device for path, places in maps.items() for name, device in places.items()}
+
+
+def _placed(trainer: Trainer, model: nn.Module) -> nn.Module:
+    return model if device_map(model) else model.to(trainer.accelerator.device)
+
+
 def prepare_training(trainer: Trainer, steps: int) -> None:
     """Make the optimizer and a schedule of `steps` updates, and wrap the policy and the critic."""
     if trainer.args.use_transformers_continuous_batching and (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):
         raise ValueError("`use_transformers_continuous_batching` does not go with DeepSpeed or FSDP. Turn it off.")
+    if trainer.args.use_liger_kernel:
+        warn(
+            'PPO does not apply `use_liger_kernel`. Use the Hub\'s kernels: `model_init_kwargs={"use_kernels": True}`.'
+        )
     if trainer.is_deepspeed_enabled:
         _prepare_deepspeed(trainer, steps)
         return
@@ -36,6 +51,9 @@ def prepare_training(trainer: Trainer, steps: int) -> None:
         raise ValueError(
             'PPO needs FSDP2, since FSDP1 cannot save its policy apart from its critic. Set `"version": 2`.'
         )
+    if device_map(trainer.model):  # `Trainer` has then moved neither
+        _placed(trainer, trainer.policy_model)
+        _placed(trainer, trainer.value_model)
     trainer.create_optimizer_and_scheduler(steps)
     trainer.model_wrapped, trainer.optimizer = trainer.accelerator.prepare(trainer.model, trainer.optimizer)
 
@@ -48,7 +66,7 @@ def prepare_fixed(trainer: Trainer, model: nn.Module | None, is_reference: bool 
         return prepare_deepspeed(model, trainer.accelerator)
     if trainer.is_fsdp_enabled and is_reference:
         return prepare_fsdp(model, trainer.accelerator)
-    return model.to(trainer.accelerator.device)
+    return _placed(trainer, model)
 
 
 def gathered_weights(trainer: Trainer, part: str) -> dict[str, Tensor] | None:

@@ -63,6 +63,8 @@ class Critic(nn.Module):
         size = model.config.get_text_config().hidden_size
         self.score = nn.Linear(size, 1, bias=False, dtype=embeddings.dtype, device=embeddings.device)
         nn.init.zeros_(self.score.weight)
+        if places := getattr(model, "hf_device_map", None):
+            self.hf_device_map = places
 
 
 def _lora_like(policy: Any) -> Any:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from ...prefix_sharing.decoding import shared_generation
 from ...trainer.isolation import generating
 from .batches import Batch, backbone, input_names, plain_model, prompt_batch
 from .continuous import sample_continuously
@@ -73,7 +74,8 @@ def roll_out(trainer: Any, inputs: dict[str, Any], indices: list[int], dataset: 
             for rows in torch.arange(len(prompts)).split(args.local_rollout_forward_batch_size):
                 part = prompts.select(rows)
                 kwargs = {key: value for key, value in part.inputs().items() if key in names}
-                output = policy.generate(**kwargs, generation_config=config, synced_gpus=in_step)
+                with shared_generation(policy, config):
+                    output = policy.generate(**kwargs, generation_config=config, synced_gpus=in_step)
                 responses[rows, : output.size(1) - part.response_start] = output[:, part.response_start :]
     mask = response_mask(responses, trainer.stop_token_id)
     width = int(mask.sum(1).max())
@@ -83,10 +85,11 @@ def roll_out(trainer: Any, inputs: dict[str, Any], indices: list[int], dataset: 
 def _token_scores(model: Any, batch: Batch) -> Tensor:
     """The output of `model.score` at the last prompt token and at each response token: `(rows, width + 1)`."""
     hidden = backbone(model)(**batch.inputs_for(model)).last_hidden_state
-    scores = plain_model(model).score(hidden[:, -batch.response_width - 1 :])
+    head = plain_model(model).score
+    scores = head(hidden[:, -batch.response_width - 1 :].to(next(head.parameters()).device))
     if scores.size(-1) != 1:
         raise ValueError(f"A value or reward model must give one number, not {scores.size(-1)}. Use `num_labels=1`.")
-    return scores.squeeze(-1).float()
+    return scores.squeeze(-1).float().to(batch.responses.device)
 
 
 def response_values(value_model: Any, batch: Batch) -> Tensor:
