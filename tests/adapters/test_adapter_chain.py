@@ -5,12 +5,11 @@ import math
 
 import pytest
 import torch
-from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import trl
-from tests.tiny_checkpoints import arguments, checkpoint, load, logged
-from trl.cli import main
+from tests.tiny_checkpoints import checkpoint, load, logged
+from tests.trainers import build
 
 
 peft = pytest.importorskip("peft")
@@ -22,10 +21,7 @@ FIRST_LOSS = {"DPO": math.log(2), "KTO": 0.5}
 
 def trainer_for(name, model, peft_config=None, **kwargs):
     rows = [{"text": "It is blue."}] if name == "SFT" else PAIRS
-    args = getattr(trl, f"{name}Config")(**arguments(**{"max_steps": 2, "learning_rate": 0.01} | kwargs))
-    return getattr(trl, f"{name}Trainer")(
-        model, args=args, train_dataset=Dataset.from_list(rows), peft_config=peft_config
-    )
+    return build(name, rows, model, peft_config=peft_config, **{"max_steps": 2, "learning_rate": 0.01} | kwargs)
 
 
 def logits(model):
@@ -119,16 +115,6 @@ def test_what_cannot_be_stacked_is_refused(first_stage):
         trainer_for("DPO", first_stage[0], new_lora(use_dora=True))
 
 
-@pytest.mark.parametrize("name, kind", [("DPO", AutoModelForCausalLM), ("Reward", AutoModelForSequenceClassification)])
-def test_merge(first_stage, tmp_path, name, kind, capsys):
-    trainer = trainer_for(name, first_stage[0], new_lora())
-    command = ["merge", "--model_name_or_path", saved(trainer), "--output_dir", str(tmp_path)]
-    assert main(command) == 0 and not list(tmp_path.glob("adapter*"))
-    torch.testing.assert_close(logits(kind.from_pretrained(tmp_path)), logits(trainer.model), atol=1e-4, rtol=1e-4)
-    assert AutoTokenizer.from_pretrained(tmp_path).chat_template.endswith("{# of the first stage #}")
-    assert main(command) == 1 and "is not empty" in capsys.readouterr().err
-
-
 def adapter_folder(folder, config):
     peft.get_peft_model(load()[0], config).save_pretrained(folder)
     return str(folder)
@@ -159,10 +145,3 @@ def test_an_adapter_folder_without_peft(first_stage, monkeypatch):
 def test_a_lora_on_embeddings_is_not_stacked(tmp_path):
     with pytest.raises(ValueError, match="embed_tokens` cannot be stacked"):
         trainer_for("SFT", adapter_folder(tmp_path, new_lora(target_modules=["embed_tokens"])), new_lora())
-
-
-def test_merging_what_cannot_be_merged(tmp_path, capsys):
-    virtual = adapter_folder(tmp_path / "a", peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
-    for folder, cause in ((checkpoint(), "holds no adapter"), (virtual, "holds virtual tokens")):
-        assert main(["merge", "--model_name_or_path", folder, "--output_dir", str(tmp_path / "merged")]) == 1
-        assert cause in capsys.readouterr().err

@@ -5,7 +5,7 @@ import gzip
 import openpyxl
 import pytest
 
-from tests import test_data_files_exports
+from tests.data_files import test_data_files_exports
 from tests.data_files.test_data_files_exports import ROWS, lines, save_sheet
 from tests.tiny_checkpoints import assistant, user
 from trl.data_files import DataFileError, load_data_file
@@ -18,7 +18,7 @@ HEADER = ["prompt", "completion"]
 CHAT = {"messages": user("Tree?") + assistant("Oak.")}
 ERRORS = {
     "line 2: the key 'prompt' appears twice": [ROWS[0], ROWS[1] | {"Prompt": "Why?"}],
-    "line 2: this row has prompt, completion, but the first has text": [{"text": "Oak."}, ROWS[0] | {"text": "A."}],
+    "line 2: this row has prompt, completion, but the file has text": [{"text": "Oak."}, ROWS[0] | {"text": "A."}],
     "line 2: expected an object": [ROWS[0], "Oak."],
     "line 2: `messages` must be a list of messages such as": [CHAT, {"messages": ["Tree?"]}],
     "line 2: the `content` of a message in `messages` must be text": [CHAT, {"messages": user(["Tree?"])}],

@@ -1,8 +1,12 @@
 import math
 
 import pytest
+import torch
 from datasets import Dataset, load_from_disk
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
+import trl
 from trl import DPOConfig, DPOTrainer
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 
@@ -51,3 +55,23 @@ def test_only_the_same_settings_reuse_the_cache(build, tmp_path, change):
     assert set(tmp_path.iterdir()) == files
     build(max_length=None, **change)
     assert set(tmp_path.iterdir()) > files
+
+
+@pytest.mark.parametrize("name, loss", [("DPO", math.log(2)), ("KTO", 0.5)])
+@pytest.mark.parametrize("change", [{"rms_norm_eps": 0.5}, {"lora_alpha": 64}])
+def test_the_same_weights_under_another_config(build, tmp_path, name, loss, change):
+    def first_loss(lora_alpha=8, **config):
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, **config)
+        model = get_peft_model(
+            model, LoraConfig(task_type="CAUSAL_LM", lora_alpha=lora_alpha, init_lora_weights=False)
+        )
+        options = {"bf16": False, "use_cpu": True, "report_to": "none", "save_strategy": "no", "max_steps": 1}
+        args = getattr(trl, f"{name}Config")(
+            tmp_path / "out", precompute_ref_log_probs=True, max_length=None, **options
+        )
+        trainer = getattr(trl, f"{name}Trainer")(model, args=args, train_dataset=load_from_disk(tmp_path))
+        return trainer.train().training_loss
+
+    first_loss()
+    assert first_loss(**change) == pytest.approx(loss, abs=1e-4)

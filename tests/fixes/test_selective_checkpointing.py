@@ -2,10 +2,9 @@
 
 import pytest
 import torch
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AutoModelForCausalLM
 
 from tests.flash_on_cpu import flash_on_cpu
-from tests.tiny_checkpoints import load
 from trl.models import enable_selective_activation_checkpointing
 
 
@@ -22,7 +21,8 @@ def test_each_layer_attends_once(is_public):
         return torch.ops.aten._flash_attention_forward(q, k, v, *lengths, 0.0, True, False, scale=scaling)[0], None
 
     AttentionInterface.register("one_sequence", attention)
-    model, ids = load()[0].train(), torch.tensor([[20, 21, 22]])
+    model = AutoModelForCausalLM.from_pretrained("trl-internal-testing/tiny-LlamaForCausalLM-3.2", dtype=torch.float32)
+    model, ids = model.train(), torch.tensor([[20, 21, 22]])
     model.set_attn_implementation("one_sequence")
     enable_selective_activation_checkpointing(model)
     model.activation_checkpointing_enable()

@@ -9,8 +9,10 @@ import torch
 from datasets import Dataset
 
 import trl
+from tests.prefix_sharing import test_shared_generation
 from tests.tiny_checkpoints import TRANSFORMERS_4, arguments, assistant, chat_prompt, checkpoint, image, load, user
 from tests.tiny_families import family_checkpoint, load_family, merging_tokenizer, template
+from tests.trainers import build
 
 
 CALL = {"type": "function", "function": {"name": "dim", "arguments": {"room": "hall", "level": 3}}}
@@ -20,9 +22,7 @@ needs_transformers_5 = pytest.mark.skipif(TRANSFORMERS_4, reason="transformers 4
 def trainer_for(name, rows, model=None, tokenizer=None, **kwargs):
     dataset = Dataset.from_list(rows, on_mixed_types="use_json")
     options = {"predict_with_generate": True, "generation_kwargs": {"max_new_tokens": 4}, "max_length": None}
-    args = getattr(trl, f"{name}Config")(**arguments(**options | kwargs))
-    datasets = {"train_dataset": dataset, "eval_dataset": dataset}
-    return getattr(trl, f"{name}Trainer")(model or checkpoint(), args=args, processing_class=tokenizer, **datasets)
+    return build(name, dataset, model, processing_class=tokenizer, eval_dataset=dataset, **options | kwargs)
 
 
 def written(trainer):
@@ -146,3 +146,7 @@ def test_a_row_has_one_prompt_in_training_generation_reward_and_the_check(seed):
         seen[f"{trainer_name} check"] = trainer.check_labels().sample.input_ids
     assert {key: list(ids[: len(expected)]) for key, ids in seen.items()} == dict.fromkeys(seen, expected)
     assert len(seen) == (6 if is_vision else 8)
+
+
+def test_generation_shares_prefixes():
+    test_shared_generation.test_trainers("sft")

@@ -14,7 +14,6 @@ from tests.tiny_checkpoints import (
     IMAGE,
     TRANSFORMERS_4,
     VISION_MODELS,
-    arguments,
     assistant,
     chat_prompt,
     checkpoint,
@@ -24,6 +23,7 @@ from tests.tiny_checkpoints import (
     run_two_processes,
     user,
 )
+from tests.trainers import build
 from trl import SFTConfig, SFTTrainer, TrlParser
 from trl.generation_eval.metrics import bleu, chrf, exact_match, rouge_l
 
@@ -35,11 +35,9 @@ ROWS = [{"prompt": question, "completion": "yes", "id": index} for index, questi
 
 def trainer_for(rows=ROWS, model=None, train=None, trainer_kwargs=None, **kwargs):
     dataset = Dataset.from_list(rows) if isinstance(rows, list) else rows
-    defaults = {"predict_with_generate": True, "generation_kwargs": {"max_new_tokens": LIMIT}, "max_steps": 2}
-    args = SFTConfig(**arguments(**defaults | {"per_device_eval_batch_size": 2} | kwargs))
-    return SFTTrainer(
-        model or checkpoint(), args, None, dataset if train is None else train, dataset, **trainer_kwargs or {}
-    )
+    options = {"predict_with_generate": True, "generation_kwargs": {"max_new_tokens": LIMIT}, "max_steps": 2}
+    options |= {"per_device_eval_batch_size": 2, "eval_dataset": dataset} | (trainer_kwargs or {})
+    return build("sft", dataset if train is None else train, model, **options | kwargs)
 
 
 def one_row(model, processor, prompt, images=None, **kwargs):

@@ -13,6 +13,7 @@ from datasets import Dataset, IterableDataset
 import trl
 from tests.tiny_checkpoints import EOS, TRANSFORMERS_4, arguments, assistant, checkpoint, image, load, user
 from tests.tiny_families import family_checkpoint, merging_tokenizer, template
+from tests.trainers import build
 from trl.label_check import LabelCheckError
 
 
@@ -33,11 +34,9 @@ ROWS = {"SFT": SINGLE, "DPO": PAIR, "Reward": PAIR}
 
 
 def trainer_for(name, rows, tokenizer=None, collator=None, model_type="llama", **kwargs):
-    dataset = Dataset.from_list(rows, on_mixed_types="use_json") if isinstance(rows, list) else rows
-    args = getattr(trl, f"{name}Config")(**arguments(**{"max_steps": 2, "per_device_train_batch_size": 2} | kwargs))
     model = checkpoint(model_type, **({"vocab_size": 512} if tokenizer else {}))
-    options = {"train_dataset": dataset, "processing_class": tokenizer, "data_collator": collator}
-    return getattr(trl, f"{name}Trainer")(model, args=args, **options)
+    options = {"max_steps": 2, "per_device_train_batch_size": 2, "processing_class": tokenizer}
+    return build(name, rows, model, data_collator=collator, **options | kwargs)
 
 
 def found(trainer):

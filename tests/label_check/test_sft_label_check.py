@@ -10,8 +10,8 @@ import torch
 import transformers
 from datasets import Dataset
 
-from tests.tiny_checkpoints import EOS, arguments, assistant, checkpoint, image, load, run_two_processes, user
-from trl import SFTConfig, SFTTrainer
+from tests.tiny_checkpoints import EOS, assistant, checkpoint, image, load, run_two_processes, user
+from tests.trainers import build
 from trl.label_check import LabelCheckError
 
 
@@ -24,9 +24,9 @@ SKIP = {"dataset_kwargs": {"skip_prepare_dataset": True}}
 
 def trainer_for(rows, model_type="llama", tokenizer=None, trainer_kwargs=None, **kwargs):
     dataset = Dataset.from_list(rows) if isinstance(rows, list) else rows
-    args = SFTConfig(**arguments(**{"max_steps": 2, "per_device_train_batch_size": 4} | kwargs))
     model = checkpoint(model_type, **({"vocab_size": 1024} if tokenizer and len(tokenizer) > 300 else {}))
-    return SFTTrainer(model, args, train_dataset=dataset, processing_class=tokenizer, **trainer_kwargs or {})
+    options = {"max_steps": 2, "per_device_train_batch_size": 4, "processing_class": tokenizer}
+    return build("sft", dataset, model, **options | (trainer_kwargs or {}) | kwargs)
 
 
 def found(trainer, dataset=None):

@@ -15,7 +15,6 @@ from tests.tiny_checkpoints import (
     IMAGE,
     VIDEO,
     VISION_MODELS,
-    arguments,
     assistant,
     chat_prompt,
     checkpoint,
@@ -24,7 +23,7 @@ from tests.tiny_checkpoints import (
     text_logp,
     user,
 )
-from trl import DPOConfig, DPOTrainer
+from tests.trainers import build
 
 
 PICTURE = image(84, 56)
@@ -50,8 +49,7 @@ def path(tmp_path):
 
 def trainer_for(dataset, model_type="qwen2_vl", eval_dataset=None, **kwargs):
     dataset = Dataset.from_list(dataset) if isinstance(dataset, list) else dataset
-    args = DPOConfig(**arguments(**{"max_steps": 1} | kwargs))
-    return DPOTrainer(checkpoint(model_type), args=args, train_dataset=dataset, eval_dataset=eval_dataset)
+    return build("dpo", dataset, checkpoint(model_type), eval_dataset=eval_dataset, **{"max_steps": 1} | kwargs)
 
 
 def assert_scores(trainer, expected, model_type="qwen2_vl", end=f"{EOS}\n", dataset=None):

@@ -4,7 +4,6 @@ from datasets import Dataset, load_from_disk
 from tests.tiny_checkpoints import (
     EOS,
     IMAGE,
-    arguments,
     assistant,
     chat_prompt,
     checkpoint,
@@ -14,15 +13,15 @@ from tests.tiny_checkpoints import (
     text_logp,
     user,
 )
-from trl import DPOConfig, DPOTrainer
+from tests.trainers import build
 
 
 ROW = {"prompt": user("?"), "chosen": assistant("cat"), "rejected": assistant("a dog")}
 
 
 def trainer_for(dataset, **kwargs):
-    args = DPOConfig(**arguments(max_steps=3, learning_rate=1e-3, per_device_train_batch_size=2, **kwargs))
-    return DPOTrainer(checkpoint("qwen2_vl"), args=args, train_dataset=dataset, eval_dataset=dataset)
+    options = {"max_steps": 3, "learning_rate": 1e-3, "per_device_train_batch_size": 2, "eval_dataset": dataset}
+    return build("dpo", dataset, checkpoint("qwen2_vl"), **options | kwargs)
 
 
 def test_training_equals_a_live_reference():

@@ -14,7 +14,7 @@ from PIL import Image
 
 from tests.tiny_checkpoints import TRANSFORMERS_4, arguments, assistant, checkpoint, image, load, token_logps, user
 from tests.tiny_families import FAMILIES, family_checkpoint, load_family
-from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, SFTConfig, SFTTrainer
+from tests.trainers import build
 from trl.trainer.dpo_trainer import DataCollatorForVisionPreference
 
 
@@ -39,18 +39,9 @@ def at_inference(processor, messages, **kwargs):
 
 
 def trainer_for(task, rows, model, **kwargs):
-    config, trainer = {"sft": (SFTConfig, SFTTrainer), "dpo": (DPOConfig, DPOTrainer), "kto": (KTOConfig, KTOTrainer)}[
-        task
-    ]
-    options = {key: kwargs.pop(key) for key in ("eval_dataset", "data_collator") if key in kwargs}
-    dataset = Dataset.from_list(rows) if isinstance(rows, list) else rows
     model = family_checkpoint(model) if model in (*FAMILIES, "paligemma") else checkpoint(model)
-    return trainer(
-        model,
-        args=config(**arguments(**{"max_steps": 1, "max_length": None} | kwargs)),
-        train_dataset=dataset,
-        **options,
-    )
+    dataset = Dataset.from_list(rows) if isinstance(rows, list) else rows
+    return build(task, dataset, model, **{"max_steps": 1, "max_length": None} | kwargs)
 
 
 def first_batch(trainer):

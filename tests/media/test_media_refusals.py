@@ -6,6 +6,7 @@ from datasets import Dataset
 
 from tests.tiny_checkpoints import IMAGE, TRANSFORMERS_4, arguments, assistant, checkpoint, image, load, user
 from tests.tiny_families import family_checkpoint, load_family
+from tests.trainers import build
 from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, SFTConfig, SFTTrainer
 from trl.trainer.dpo_trainer import DataCollatorForVisionPreference
 from trl.trainer.kto_trainer import DataCollatorForVisionUnpairedPreference
@@ -28,8 +29,7 @@ def collate(row, processor=None, **kwargs):
 
 
 def trainer_for(model, **kwargs):
-    dataset = Dataset.from_list([PAIR | {"image": image()}])
-    return DPOTrainer(model, args=DPOConfig(**arguments(**kwargs)), train_dataset=dataset)
+    return build("dpo", Dataset.from_list([PAIR | {"image": image()}]), model, **kwargs)
 
 
 FAULTS = {

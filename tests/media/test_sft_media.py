@@ -6,7 +6,6 @@ from datasets import Dataset
 from tests.tiny_checkpoints import (
     EOS,
     IMAGE,
-    arguments,
     assistant,
     chat_prompt,
     checkpoint,
@@ -15,7 +14,7 @@ from tests.tiny_checkpoints import (
     text_logp,
     user,
 )
-from trl import SFTConfig, SFTTrainer
+from tests.trainers import build
 
 
 @pytest.fixture
@@ -26,9 +25,7 @@ def path(tmp_path):
 
 def trainer_for(dataset, model_type="qwen2_vl", **kwargs):
     dataset = Dataset.from_list(dataset) if isinstance(dataset, list) else dataset
-    return SFTTrainer(
-        checkpoint(model_type), args=SFTConfig(**arguments(max_steps=1, **kwargs)), train_dataset=dataset
-    )
+    return build("sft", dataset, checkpoint(model_type), max_steps=1, **kwargs)
 
 
 def text(value):

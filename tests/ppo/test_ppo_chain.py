@@ -26,7 +26,6 @@ from tests.tiny_checkpoints import (
 from tests.tiny_families import merging_tokenizer, template
 from tests.trainers import build
 from trl import RewardConfig, RewardTrainer
-from trl.experimental.ppo import PPOConfig, PPOTrainer
 
 
 QUESTIONS = ["Why?", "Hi", "Name a colour.", "Where?"]
@@ -38,11 +37,9 @@ def length(completion_ids, **kwargs):
 
 
 def trainer_for(rows=CHATS, model=None, config=None, **kwargs):
-    options = {"per_device_train_batch_size": 4, "max_steps": 1, "response_length": 4, "num_sample_generations": 0}
-    args = PPOConfig(**arguments(**options | {"stop_token": "eos"} | (config or {})))
     dataset = Dataset.from_list(rows) if isinstance(rows, list) else rows
     kwargs.setdefault("reward_funcs", None if "reward_model" in kwargs else length)
-    return PPOTrainer(args, model=model or checkpoint(), train_dataset=dataset, **kwargs)
+    return build("ppo", dataset, model, **{"max_steps": 1, "stop_token": "eos"} | (config or {}) | kwargs)
 
 
 def recorder():

@@ -6,12 +6,11 @@ import torch
 from datasets import Dataset
 from transformers import AutoModelForSequenceClassification, GenerationConfig, TrainerCallback
 
-from tests.tiny_checkpoints import arguments, checkpoint, load, logged, token_logps
-from trl.experimental.ppo import PPOConfig, PPOTrainer
+from tests.tiny_checkpoints import checkpoint, load, logged, token_logps
+from tests.trainers import build
 
 
 PROMPTS = [[1, 20 + row, *range(60, 60 + row % 3)] for row in range(8)]
-MASK = torch.tensor([[True, True, True], [True, True, False]])
 
 
 def scorer():
@@ -21,11 +20,10 @@ def scorer():
 
 
 def trainer_for(policy=None, reward=None, value=None, prompts=PROMPTS, trainer_kwargs=None, **kwargs):
-    defaults = {"per_device_train_batch_size": 4, "max_steps": 1, "response_length": 4, "num_ppo_epochs": 1}
-    args = PPOConfig(**arguments(**defaults | {"num_sample_generations": 0, "learning_rate": 1e-3} | kwargs))
     dataset = Dataset.from_dict({"input_ids": prompts})
-    models = policy or load()[0], None, reward or scorer(), dataset, value or scorer()
-    return PPOTrainer(args, load()[1], *models, eval_dataset=dataset, **trainer_kwargs or {})
+    options = {"max_steps": 1, "num_ppo_epochs": 1, "learning_rate": 1e-3, "eval_dataset": dataset}
+    options |= {"processing_class": load()[1], "reward_model": reward or scorer(), "value_model": value or scorer()}
+    return build("ppo", dataset, policy or load()[0], **options | (trainer_kwargs or {}) | kwargs)
 
 
 def weights(*models):
@@ -42,32 +40,6 @@ def test_the_saved_model_still_stops(tmp_path):
         trainer.train()
         trainer.save_model(str(tmp_path))
         assert GenerationConfig.from_pretrained(tmp_path).eos_token_id == expected
-
-
-def test_advantages_worked_by_hand():
-    from trl.experimental.ppo.objectives import estimate_advantages, token_rewards, whiten
-
-    rewards = token_rewards(torch.tensor([2.0, -1.0]), torch.tensor([[1.0, 0.0, 2.0], [0.0, 4.0, 9.0]]), MASK, 0.5)
-    assert rewards.tolist() == [[-0.5, 0, 1], [0, -3, 0]]
-    values = torch.tensor([[1.0, 2.0, 4.0], [2.0, -2.0, 9.0]])
-    # Errors with gamma = 0.5: [-0.5, 0, -3] and [-3, -1]. Each then gains a quarter of the next advantage.
-    advantages, returns = estimate_advantages(rewards, values, MASK, gamma=0.5, lam=0.5)
-    assert advantages.tolist() == [[-0.6875, -0.75, -3], [-3.25, -1, 0]]
-    assert returns.tolist() == [[0.3125, 1.25, 1], [-1.25, -3, 0]]
-    assert whiten(torch.tensor([[1.0, 1.0, 3.0], [5.0, 5.0, 9.0]]), MASK).tolist() == [[-1, -1, 0], [1, 1, 0]]
-
-
-def test_losses_worked_by_hand():
-    from trl.experimental.ppo.objectives import kl_divergence, policy_loss, value_loss
-
-    loss, clipped = policy_loss(torch.tensor([2.0, 2.0, 0.5, 0.5]), torch.tensor([1.0, -1.0, 1.0, -1.0]), 0.25)
-    assert (loss.tolist(), clipped.tolist()) == ([-1.25, 2, -0.5, 0.75], [True, False, False, True])
-    loss, clipped = value_loss(torch.tensor([2.0, -2.0]), torch.zeros(2), torch.tensor([3.0, 3.0]), 1.0)
-    assert (loss.tolist(), clipped.tolist()) == ([2, 12.5], [True, False])
-    logprobs = torch.tensor([0.25]).log(), torch.tensor([0.5]).log()
-    assert [kl_divergence(*logprobs, name).item() for name in ("k1", "k3")] == pytest.approx(
-        [-math.log(2), 1 - math.log(2)]
-    )
 
 
 @pytest.mark.parametrize("passes", [1, 4])

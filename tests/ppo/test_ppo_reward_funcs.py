@@ -3,8 +3,8 @@ import torch
 from datasets import Dataset
 from transformers import AutoModelForSequenceClassification
 
-from tests.tiny_checkpoints import arguments, assistant, chat_prompt, checkpoint, load, logged, user
-from trl.experimental.ppo import PPOConfig, PPOTrainer
+from tests.tiny_checkpoints import assistant, chat_prompt, checkpoint, load, logged, user
+from tests.trainers import build
 
 
 QUESTIONS = ["Why?", "Hi", "Name a colour.", "Where?"]
@@ -16,11 +16,10 @@ def scorer():
 
 
 def trainer_for(reward_funcs, prompts=QUESTIONS, reward_model=None, **kwargs):
-    options = {"per_device_train_batch_size": 4, "max_steps": 1, "response_length": 4, "num_sample_generations": 0}
     dataset = Dataset.from_dict({"prompt": prompts, "bonus": range(len(prompts))})
     policy, tokenizer = load()
-    args = PPOConfig(**arguments(**options | kwargs))
-    return PPOTrainer(args, tokenizer, policy, None, reward_model, dataset, scorer(), reward_funcs=reward_funcs)
+    models = {"processing_class": tokenizer, "reward_model": reward_model, "value_model": scorer()}
+    return build("ppo", dataset, policy, reward_funcs=reward_funcs, **models, **{"max_steps": 1} | kwargs)
 
 
 @pytest.mark.parametrize("chat", [False, True])

@@ -12,7 +12,6 @@ from tests.tiny_checkpoints import (
     TRANSFORMERS_4,
     VIDEO,
     VISION_MODELS,
-    arguments,
     assistant,
     chat_prompt,
     checkpoint,
@@ -24,7 +23,7 @@ from tests.tiny_checkpoints import (
     user,
 )
 from tests.tiny_families import family_checkpoint
-from trl import DPOConfig, DPOTrainer
+from tests.trainers import build
 from trl.prefix_sharing import enable_prefix_sharing, set_prefix_sharing, share_within_pairs
 
 
@@ -53,22 +52,9 @@ ROWS = rows_of([(12, 3, 7), (2, 9, 1), (20, 2, 2), (5, 1, 4)])
 
 
 def trainer_for(rows=ROWS, model=None, trainer_kwargs=None, **kwargs):
-    options = {
-        "prefix_sharing": True,
-        "max_steps": 2,
-        "per_device_train_batch_size": 2,
-        "optim": "sgd",
-        "learning_rate": 0.01,
-    }
-    dataset = Dataset.from_list(rows)
-    return DPOTrainer(
-        model or checkpoint(),
-        None,
-        DPOConfig(**arguments(**options | kwargs)),
-        train_dataset=dataset,
-        eval_dataset=dataset,
-        **trainer_kwargs or {},
-    )
+    options = {"prefix_sharing": True, "max_steps": 2, "per_device_train_batch_size": 2, "optim": "sgd"}
+    options |= {"learning_rate": 0.01, "eval_dataset": Dataset.from_list(rows)} | (trainer_kwargs or {})
+    return build("dpo", Dataset.from_list(rows), model, **options | kwargs)
 
 
 def tried(trainer):

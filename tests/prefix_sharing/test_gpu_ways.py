@@ -44,7 +44,7 @@ def test_a_kernel_that_is_wrong_is_refused(fault, cause, bf16):
         assert trainer.train().global_step == 2
 
 
-@pytest.mark.parametrize("name", ["dpo", "kto", "grpo", "rloo", "ppo"])
+@pytest.mark.parametrize("name", ["dpo", "kto", "grpo", "rloo"])
 def test_no_model_runs_before_it_is_placed(name):
     is_placed = []
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from datasets import Dataset
 
-import trl
-from tests.tiny_checkpoints import TRANSFORMERS_4, arguments, assistant, checkpoint, image, load, user
+from tests.tiny_checkpoints import TRANSFORMERS_4, assistant, checkpoint, image, load, user
+from tests.trainers import build
 
 
 def rows_for(name, form):
@@ -25,9 +25,8 @@ def rows_for(name, form):
 
 def trainer_for(name="SFT", form="explicit", dataset=None, **kwargs):
     options = {"group_by_prefix": True, "per_device_train_batch_size": 3, "num_train_epochs": 2, "max_steps": -1}
-    args = getattr(trl, f"{name}Config")(**arguments(**options | kwargs))
     model = checkpoint("qwen2_vl" if form == "images" else "llama")
-    return getattr(trl, f"{name}Trainer")(model, args=args, train_dataset=dataset or rows_for(name, form))
+    return build(name, dataset or rows_for(name, form), model, **options | kwargs)
 
 
 def batches(trainer, **kwargs):

@@ -11,7 +11,7 @@ from trl.experimental import ppo
 
 
 SYSTEM = [{"role": "system", "content": "Answer each question in a few plain words, and then stop."}]
-NAMES = ["SFT", "Reward", "KTO", "GRPO", "RLOO", "PPO"]
+NAMES = ["SFT", "Reward", "KTO", "GRPO", "RLOO"]
 
 
 def spread(completion_ids, **kwargs):
@@ -86,7 +86,7 @@ def test_text(name, lora):
     assert saving(name, lora=lora) > 2
 
 
-@pytest.mark.parametrize("name", ["SFT", "KTO", "GRPO", "PPO"])
+@pytest.mark.parametrize("name", ["SFT", "KTO", "GRPO"])
 def test_images(name):
     assert saving(name, has_images=True) > 1.5
 

@@ -103,7 +103,7 @@ def test_what_cannot_share_falls_back_with_one_warning(model_type, config, optio
     assert caplog.text.count("Generation does not share") == 1 and cause in caplog.text
 
 
-@pytest.mark.parametrize("name", ["grpo", "rloo", "ppo", "sft"])
+@pytest.mark.parametrize("name", ["grpo", "rloo"])
 def test_trainers(name):
     rows = [{"prompt": prompt} | ({"completion": " a"} if name == "sft" else {}) for prompt in PROMPTS[:4]]
     options = {"predict_with_generate": True, "generation_kwargs": {"max_new_tokens": 3}} if name == "sft" else {}

@@ -7,6 +7,7 @@ import torch
 from datasets import Dataset, IterableDataset
 
 from tests.tiny_checkpoints import arguments, assistant, checkpoint, load, user
+from tests.trainers import build
 from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, RewardConfig, RewardTrainer, SFTConfig, SFTTrainer
 from trl.rows import read
 
@@ -161,10 +162,9 @@ def tokenizer_with_tools():
 
 
 def trainer_for(task, rows, **kwargs):
-    config, trainer = TRAINERS[task]
-    dataset = Dataset.from_list(rows, on_mixed_types="use_json") if isinstance(rows, list) else rows
-    args = config(**arguments(max_steps=1, per_device_train_batch_size=2, **kwargs))
-    return trainer(checkpoint(), args=args, train_dataset=dataset, processing_class=tokenizer_with_tools())
+    return build(
+        task, rows, processing_class=tokenizer_with_tools(), max_steps=1, per_device_train_batch_size=2, **kwargs
+    )
 
 
 def batch_of(task, rows, **kwargs):

@@ -13,37 +13,6 @@ from trl.trainer.dpo_trainer import DataCollatorForPreference
 
 CHAT = {"messages": user("Tree?") + assistant("Oak.")}
 ALPACA = {"instruction": "Tree?", "output": "Oak."}
-FAULTS = {
-    "one form": ("sft", {"prompt": "Tree?", "completion": "Oak."}, {"completion": assistant("Oak.")}),
-    "no answer after a prompt": ("kto", CHAT | {"label": True}, {"messages": user("Tree?")}),
-    "a function call must look like": ("sft", CHAT, {"messages": [{"role": "function_call", "content": "[1]"}]}),
-    "list of parts with a `type`": ("sft", CHAT, {"messages": user([{"text": "Tree?"}]) + assistant("Oak.")}),
-    "a turn must look like": ("sft", CHAT, {"messages": [{"content": "Tree?"}]}),
-    "`history` must look like": ("sft", ALPACA | {"history": [["Hi", "Hello"]]}, {"history": [["Hi"]]}),
-}
-
-
-@pytest.mark.parametrize("cause", FAULTS)
-def test_a_malformed_row(cause):
-    task, good, change = FAULTS[cause]
-    dataset = Dataset.from_list([good, good | change], on_mixed_types="use_json")
-    with pytest.raises(ValueError, match=f"Row 1 .*{cause}"):
-        read(dataset, task)
-
-
-def test_a_turn_that_holds_what_json_cannot():
-
-    turn = {"from": "human", "value": "Tree?", "sent": datetime.date(2024, 1, 2)}
-    dataset = Dataset.from_list([{"conversations": [turn, turn | {"from": "gpt"}]}])
-    with pytest.raises(ValueError, match="a turn holds a date"):
-        read(dataset, "sft")
-
-
-def test_arguments_of_the_wrong_kind():
-    with pytest.raises(ValueError, match="`task` must be one of"):
-        read(Dataset.from_list([CHAT]), "orpo")
-    with pytest.raises(ValueError, match="`dataset_columns` must be a dictionary"):
-        read(Dataset.from_list([CHAT]), "sft", ["messages"])
 
 
 def test_a_dataset_with_no_rows():
@@ -73,3 +42,36 @@ def test_a_prompt_that_ends_inside_a_token_is_named(caplog):
     dataset = Dataset.from_list([{"prompt": "Say <|vision_", "completion": "end|> now"}])
     SFTTrainer(model, SFTConfig(**arguments()), train_dataset=dataset, processing_class=processor)
     assert "A prompt ends in '<|vision_' at inference" in caplog.text
+
+
+FAULTS = {
+    "one form": ("sft", {"prompt": "Tree?", "completion": "Oak."}, {"completion": assistant("Oak.")}),
+    "no answer after a prompt": ("kto", CHAT | {"label": True}, {"messages": user("Tree?")}),
+    "a function call must look like": ("sft", CHAT, {"messages": [{"role": "function_call", "content": "[1]"}]}),
+    "kind 'words', which is not read": ("sft", CHAT, {"messages": user([{"words": "Tree?"}]) + assistant("Oak.")}),
+    "a turn must look like": ("sft", CHAT, {"messages": [{"content": "Tree?"}]}),
+    "`history` must look like": ("sft", ALPACA | {"history": [["Hi", "Hello"]]}, {"history": [["Hi"]]}),
+}
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+def test_a_malformed_row(cause):
+    task, good, change = FAULTS[cause]
+    dataset = Dataset.from_list([good, good | change], on_mixed_types="use_json")
+    with pytest.raises(ValueError, match=f"Row 1 .*{cause}"):
+        read(dataset, task)
+
+
+def test_a_turn_that_holds_what_json_cannot():
+
+    turn = {"from": "human", "value": "Tree?", "sent": datetime.date(2024, 1, 2)}
+    dataset = Dataset.from_list([{"conversations": [turn, turn | {"from": "gpt"}]}])
+    with pytest.raises(ValueError, match="a turn holds a date"):
+        read(dataset, "sft")
+
+
+def test_arguments_of_the_wrong_kind():
+    with pytest.raises(ValueError, match="`task` must be one of"):
+        read(Dataset.from_list([CHAT]), "orpo")
+    with pytest.raises(ValueError, match="`dataset_columns` must be a dictionary"):
+        read(Dataset.from_list([CHAT]), "sft", ["messages"])

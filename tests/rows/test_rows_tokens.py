@@ -8,16 +8,14 @@ from datasets import Dataset
 from tests.tiny_checkpoints import EOS, arguments, assistant, checkpoint, load, text_logp, user
 from tests.tiny_families import merging_tokenizer, template
 from tests.trainers import build, texts
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from trl import SFTConfig, SFTTrainer
 
 
 def trainer_for(rows, name=None, **kwargs):
     dataset = Dataset.from_list(rows) if isinstance(rows, list) else rows
-    is_pair = "chosen" in next(iter(dataset))
-    config, trainer = (DPOConfig, DPOTrainer) if is_pair else (SFTConfig, SFTTrainer)
+    task = "dpo" if "chosen" in next(iter(dataset)) else "sft"
     tokenizer = merging_tokenizer(template(name)) if name else load()[1]
-    args = config(**arguments(max_steps=1, **kwargs))
-    return trainer(checkpoint(vocab_size=512), args=args, train_dataset=dataset, processing_class=tokenizer)
+    return build(task, dataset, checkpoint(vocab_size=512), processing_class=tokenizer, max_steps=1, **kwargs)
 
 
 def chat(**mark):

@@ -1,22 +1,24 @@
 """Which of a file's columns a task trains on, however their names are typed."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from ..media import MEDIA_COLUMNS
 from ..rows import Reader
-from ..rows.reading.layouts import CHATS, TOKENS, UnknownLayout, best_layout, known_layouts, known_names
+from ..rows.reading.layouts import TOKENS, USUAL_CHATS, UnknownLayout, best_layout, known_layouts, known_names
 
 
 TOKEN_COLUMNS = (*TOKENS, "labels", "completion_mask", "assistant_masks")
 _ALWAYS_READ = {"prompt", "completion", "chosen", "rejected", "text", "system", "history", "tools", "rejected_images"}
-_ALWAYS_READ |= {"chat_template_kwargs", *CHATS, *TOKEN_COLUMNS, *MEDIA_COLUMNS}
+_ALWAYS_READ |= {"chat_template_kwargs", *USUAL_CHATS, *TOKEN_COLUMNS, *MEDIA_COLUMNS}
 
 
 @dataclass
 class Columns:
     reader: Reader
+    transform: Callable[[dict[str, Any]], Any] | None = None
 
     @cached_property
     def layouts(self) -> list[tuple[str, ...]]:
@@ -43,6 +45,10 @@ class Columns:
         except ValueError:
             return None
         return best_layout(self.layouts, present, self.reader.columns or ())
+
+    def header(self, cells: list[str]) -> tuple[str, ...] | None:
+        """The names for which a record would be taken as the header. A transform may read any."""
+        return self.layout(cells) if self.transform is None else tuple(filter(str.strip, cells))
 
     def final_name(self, header: str, layout: tuple[str, ...]) -> str:
         """As `name`, but beside trl's own columns, one that only another layout reads keeps its spelling."""

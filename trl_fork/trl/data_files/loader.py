@@ -4,8 +4,9 @@ import copy
 import glob
 import hashlib
 import os
+import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +14,18 @@ import datasets
 import pyarrow as pa
 import xxhash
 from datasets import Dataset, IterableDataset
-from datasets.fingerprint import Hasher
 from datasets.table import MemoryMappedTable, table_cast
+from filelock import FileLock
 
-from .. import __version__
 from ..escaping import warn
 from ..rows import Reader, Task
 from .batches import READERS, Batches
 from .columns import Columns
 from .schema import Shape, features_for, stored, widen
-from .source import Source, format_of
+from .source import DataFileError, Source, format_of
 
 
-def _paths(name: str | os.PathLike[str]) -> list[Path]:
+def paths_of(name: str | os.PathLike[str]) -> list[Path]:
     path = Path(name).expanduser()
     return [path] if path.is_file() else sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True))))
 
@@ -36,15 +36,6 @@ def is_data_file(name: str) -> bool:
     could_be_hub_id = len(path.parts) == 2 and not path.parent.is_dir()
     is_pattern = glob.has_magic(name) and not path.is_dir()
     return path.is_file() or is_pattern or (format_of(path) in READERS and not path.exists() and not could_be_hub_id)
-
-
-def has_layout(name: str, task: str, encoding: str | None, names: Mapping[str, str | None] | None = None) -> bool:
-    """Whether the first row of a file has columns that `task` trains on."""
-    try:
-        columns, sources = Columns(Reader(Task(task), names)), [Source(path, encoding) for path in _paths(name)]
-        return columns.layout(next(READERS[format_of(sources[0].path)](sources[0], columns))[1]) is not None
-    except (LookupError, StopIteration, ValueError):
-        return False
 
 
 def _stored(batch: dict[str, list[Any]], shapes: dict[str, Shape]) -> dict[str, list[Any]]:
@@ -59,7 +50,9 @@ def _widened(shapes: dict[str, Shape], batch: dict[str, list[Any]]) -> dict[str,
     return result | ({"chat_template_kwargs": datasets.Json} if "chat_template_kwargs" in result else {})
 
 
-def _write(sources: list[Source], columns: Columns, shapes: dict[str, Shape], file: Any) -> dict[str, Shape]:
+def _write(
+    sources: list[Source], columns: Columns, shapes: dict[str, Shape], file: Any, skips: bool
+) -> dict[str, Shape]:
     """
     Check every row, and return the shapes that fit them all.
 
@@ -73,47 +66,57 @@ def _write(sources: list[Source], columns: Columns, shapes: dict[str, Shape], fi
             writer = pa.ipc.new_stream(file, schema)
         if writer is not None and shapes == written:
             writer.write_table(table_cast(pa.table(_stored(batch, shapes)), schema))
+    if refused := [source for source in sources if source.is_hopeless or (source.bad and not skips)]:
+        raise DataFileError("\n".join(source.bad_rows() for source in refused))
     if writer is not None:
         writer.close()
+    if writer is not None and shapes != written:  # a later row did not fit
+        file.seek(0)
+        file.truncate()
+        _write(sources, columns, shapes, file, skips)
     return shapes
 
 
-def _cached(sources: list[Source], columns: Columns) -> Dataset:
+def _cached(sources: list[Source], columns: Columns, skips: bool) -> Dataset:
+    """The cache is keyed on the rows themselves. Until all are there, the file has no name, so a kill leaves nothing."""
     folder = Path(datasets.config.HF_DATASETS_CACHE, "trl_data_files")
     folder.mkdir(parents=True, exist_ok=True)
-    digests = []
-    for source in sources:
-        with open(source.path, "rb") as file:
-            digests.append(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())
-    key = Hasher.hash(
-        (digests, [(item.path.absolute(), item.encoding) for item in sources], columns.reader, __version__)
-    )
-    path = folder / key / "rows.arrow"
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        partial = Path(scratch, "rows.arrow")
-        with open(partial, "wb") as file:
-            shapes = _write(sources, columns, {}, None if path.exists() else file)
-        if not path.exists():
-            if pa.ipc.open_stream(partial).schema != features_for(shapes).arrow_schema:  # a later row did not fit
-                with open(partial, "wb") as file:
-                    _write(sources, columns, shapes, file)
-            path.parent.mkdir(exist_ok=True)
-            partial.replace(path)
+    with tempfile.TemporaryFile(dir=folder) as file:
+        _write(sources, columns, {}, file, skips)
+        file.seek(0)
+        key = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+        path = folder / key / "rows.arrow"
+        path.parent.mkdir(exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            if not path.exists() or path.stat().st_size != file.tell():
+                file.seek(0)
+                with open(path, "wb") as copied:
+                    shutil.copyfileobj(file, copied)
     return Dataset(MemoryMappedTable.from_file(str(path)), split=datasets.Split.TRAIN, fingerprint=key)
 
 
 def _generate(sources: tuple[Source, ...], columns: Columns, shapes: dict[str, Shape]) -> Iterator[dict[str, Any]]:
-    for batch in Batches(columns).read(list(sources)):
+    for batch in Batches(columns).read(copy.deepcopy(list(sources))):
         yield from (dict(zip(shapes, row, strict=True)) for row in zip(*_stored(batch, shapes).values(), strict=True))
 
 
+def _streamed(sources: list[Source], columns: Columns, skips: bool) -> IterableDataset:
+    shapes = _write(sources, columns, {}, None, skips)
+    # A tuple, since `datasets` would deal the items of a list out to the workers
+    files = tuple(Source(item.path.absolute(), item.encoding) for item in sources)
+    kwargs = {"sources": files, "columns": columns, "shapes": shapes}
+    return IterableDataset.from_generator(_generate, features=features_for(shapes), gen_kwargs=kwargs)
+
+
 def load_data_file(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | list[Path],
     task: str = "sft",
     streaming: bool = False,
     encoding: str | None = None,
     text_field: str = "text",
     columns: Mapping[str, str | None] | None = None,
+    transform: Callable[[dict[str, Any]], Any] | None = None,
+    skipped: list[dict[str, Any]] | None = None,
 ) -> Dataset | IterableDataset:
     """
     Load JSONL, JSON, CSV, TSV, Parquet or XLSX files for training. Text comes back exactly as it was typed.
@@ -121,8 +124,8 @@ def load_data_file(
     Every row is checked first, also when streaming. Whatever had to be guessed or skipped is logged as a warning.
 
     Args:
-        path (`str` or `os.PathLike`):
-            A file, or a pattern such as `data/*.jsonl`, whose files are read in sorted order. A text format may be
+        path (`str`, `os.PathLike` or `list[Path]`):
+            Files of one layout, or a pattern such as `data/*.jsonl`, whose files are read in sorted order. A text format may be
             compressed with gzip. Relative image and video paths start at the file's folder.
         task (`str`, *optional*, defaults to `"sft"`):
             `"sft"`, `"dpo"`, `"reward"`, `"kto"` or `"ppo"`, which decides the layouts that the file may have.
@@ -134,27 +137,29 @@ def load_data_file(
             The column of a language modeling dataset.
         columns (`dict[str, str | None]`, *optional*):
             The trainer's `dataset_columns`. The columns keep their names, so give it to the trainer too.
+        transform (`Callable`, *optional*):
+            Maps a row to one of a known layout, or to `None` to leave it out.
+        skipped (`list`, *optional*):
+            If given, bad rows are left out, and the `file`, `line` and `cause` of each is appended to it.
 
     Raises:
         [`DataFileError`]: With the file, the line, and what was expected there.
     """
-    known, sources = (
-        Columns(Reader(Task(task), columns, text_field)),
-        [Source(item, encoding) for item in _paths(path)],
-    )
+    known = Columns(Reader(Task(task), columns, text_field), transform)
+    sources = [Source(item, encoding) for item in (path if isinstance(path, list) else paths_of(path))]
     if not sources:
-        raise Source(Path(path)).error(None, f"there is no such file (the working folder is {Path.cwd()}).")
+        raise Source(Path(str(path))).error(None, f"there is no such file (the working folder is {Path.cwd()}).")
     for source in sources:
         if format_of(source.path) not in READERS:
             raise source.error(None, "expected a .jsonl, .json, .csv, .tsv, .parquet or .xlsx file. Save it as one.")
     try:
-        if not streaming:
-            return _cached(sources, known)
-        shapes = _write(sources, known, {}, None)
+        dataset = (_streamed if streaming else _cached)(sources, known, skipped is not None)
     finally:
         for note in (note for source in sources for note in source.notes):
             warn(note)
-    # A tuple, since `datasets` would deal the items of a list out to the workers
-    kwargs = {"sources": tuple(Source(item.path.absolute(), item.encoding) for item in sources)}
-    kwargs |= {"columns": known, "shapes": shapes}  # type: ignore[dict-item]
-    return IterableDataset.from_generator(_generate, features=features_for(shapes), gen_kwargs=kwargs)
+    if skipped is not None:
+        for source in sources:
+            skipped += [
+                {"file": str(source.path), "line": line, "cause": source.bad[line]} for line in sorted(source.bad)
+            ]
+    return dataset

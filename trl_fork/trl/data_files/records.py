@@ -14,13 +14,14 @@ from datasets import ClassLabel, Dataset, DatasetInfo, Features
 from ..media import undecoded
 from ..rows.reading.layouts import CHATS, LABELS
 from .columns import Columns
-from .source import MAX_DEPTH, MAX_ROW, Record, Source
+from .source import MAX_DEPTH, MAX_ROW, Record, Source, characters
 from .values import Number
 
 
 _CHUNK = 2**20
 # Between rows: white space, commas, Markdown fences, and the marks that concatenating files leaves behind
 _GAP = re.compile(r"(?:[\s,\ufeff\x1a\x1e]|```\w*)*")
+_NEXT_ROW = re.compile(r"\n(?=[^\s}\]])|\Z")
 # The start of one object that holds all rows: under a key, or column by column
 _WHOLE_TABLE = re.compile(r'"(\w+)"\s*:\s*(?:\[\s*\{|\{\s*"\d+"\s*:)')
 
@@ -60,6 +61,7 @@ def _values(source: Source) -> Iterator[tuple[int, Any, int]]:
         if text[position] == ("]" if open_array else "["):
             position, open_array = position + 1, 0 if open_array else line
             continue
+        end = None
         try:
             value, end = _DECODER.raw_decode(text, position)
         except json.JSONDecodeError as error:
@@ -71,19 +73,26 @@ def _values(source: Source) -> Iterator[tuple[int, Any, int]]:
                     text, position = text[position:] + more, 0
                     continue
             at = line + text.count("\n", position, error.pos)
-            raise source.error(
-                line,
+            source.bad[line] = (
                 f"this is not valid JSON ({error.msg.removesuffix(' at')} at line {at}, near "
                 f"{text[max(position, error.pos - 30) : error.pos + 10]!r}). Expected a complete object, with double "
-                "quotes, and with \\n for a line break inside text.",
-            ) from error
+                "quotes, and with \\n for a line break inside text."
+            )
         except RecursionError:
             raise source.error(line, f"this row nests past the limit of {MAX_DEPTH} levels. Flatten it.") from None
         except ValueError as error:
-            raise source.error(line, str(error)) from error
+            source.bad[line] = str(error)
+        if end is None:
+            if open_array or limit > MAX_ROW or len(source.bad) > 10_000 > source.good:  # no next row can be found
+                raise source.error(line, source.bad[line])
+            while (end := _NEXT_ROW.search(text, position).end()) == len(text) < position + 2 * limit:  # type: ignore[union-attr]
+                if not (more := next(chunks, "")):
+                    break
+                text += more
+        else:
+            yield line, value, end - position
         if end - position > limit:
             raise source.too_long(line)
-        yield line, value, end - position
         line, position, limit = line + text.count("\n", position, end), end, MAX_ROW
 
 
@@ -109,8 +118,11 @@ def read_json(source: Source, columns: Columns) -> Iterator[Record]:
         inside = None if count else _rows_inside(source, value, columns)
         for number, row in ((line, value),) if inside is None else enumerate(inside, 1):
             if not isinstance(row, dict):
-                raise source.error(number, f'expected an object such as {{"prompt": ...}}, found {str(row)[:60]!r}.')
-            yield number, row, size if inside is None else size // len(inside)
+                source.bad[number] = f'expected an object such as {{"prompt": ...}}, found {str(row)[:60]!r}.'
+            elif inside is not None and size > MAX_ROW and characters(row) > MAX_ROW:
+                raise source.too_long(number)
+            else:
+                yield number, row, size if inside is None else size // len(inside)
 
 
 def _features(schema: pa.Schema) -> Features:
@@ -129,7 +141,7 @@ def read_parquet(source: Source, columns: Columns) -> Iterator[Record]:
             roles = columns.roles(map(columns.name, features)) if columns.layout(features) else {}
             trained = set(columns.layout(features) or ()) - set(LABELS)
             for batch in file.iter_batches(256):
-                values = batch.to_pydict(maps_as_pydicts="lossy")
+                values, size = batch.to_pydict(maps_as_pydicts="lossy"), batch.nbytes
                 values |= features.decode_batch({name: values[name] for name in features})
                 for name, column in zip(batch.schema.names, batch.columns, strict=True):
                     if pa.types.is_decimal(column.type):
@@ -141,6 +153,8 @@ def read_parquet(source: Source, columns: Columns) -> Iterator[Record]:
                         values[name] = [None if item in (None, -1) else feature.int2str(item) for item in values[name]]
                 for row in zip(*values.values(), strict=True):
                     number += 1
-                    yield number, dict(zip(values, row, strict=True)), batch.nbytes // len(batch)
+                    if size > MAX_ROW and characters(list(row)) > MAX_ROW:
+                        raise source.too_long(number)
+                    yield number, dict(zip(values, row, strict=True)), size // len(batch)
     except pa.ArrowException as error:
         raise source.error(None, f"this is not a readable Parquet file ({error}).") from error

@@ -1,6 +1,7 @@
 """A data file on disk: its format, its encoding, its limits, and errors that point into it."""
 
 import gzip
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,6 +16,8 @@ from ..escaping import escape
 MAX_ROW = 16_000_000  # characters
 MAX_DEPTH = 100
 MAX_COLUMNS = 1000
+MAX_BAD = 0.25  # the share of a file's rows that may be skipped
+_PARTICULARS = re.compile(r"""\(.*\)|'.*'|".*"|\d+""")
 # What people's programs really save. With more to choose from, short Western text is taken for something else.
 _ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1252 cp1251 gb18030 cp932".split()
 _REMEDY = "Save the file as UTF-8, or name its encoding with --dataset_encoding (such as cp1252, cp1250, cp949)."
@@ -27,21 +30,49 @@ class DataFileError(ValueError):
     """A data file cannot be used. The message names the file, the place and what was expected."""
 
 
+def characters(value: Any) -> int:
+    if isinstance(value, list | dict):
+        return sum(map(characters, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 0
+
+
 def format_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix.lstrip(".")
 
 
 @dataclass
 class Source:
-    """A file at `path`, its `encoding` once that is known, and `notes` on what was guessed or skipped."""
+    """A file at `path`, its `encoding` once that is known, `notes` on what was guessed, and its `bad` rows by line."""
 
     path: Path
     encoding: str | None = None
     notes: list[str] = field(default_factory=list)
+    bad: dict[int, str] = field(default_factory=dict)
+    good: int = 0
 
     def error(self, line: int | None, problem: str) -> DataFileError:
         unit = "row" if format_of(self.path) in ("parquet", "xlsx") else "line"
         return DataFileError(escape(f"{self.path}{f', {unit} {line}' if line else ''}: {problem}"))
+
+    @property
+    def is_hopeless(self) -> bool:
+        return len(self.bad) > MAX_BAD * (self.good + len(self.bad))
+
+    def bad_rows(self) -> str:
+        """A line for each cause, with the first rows that have it."""
+        causes: dict[str, list[int]] = {}
+        for line in sorted(self.bad):
+            causes.setdefault(_PARTICULARS.sub("", self.bad[line]), []).append(line)
+        report = []
+        for first, *others in list(causes.values())[:10]:
+            more = f" and {len(others) - 5:,} more" if len(others) > 5 else ""
+            also = f" Likewise {', '.join(map(str, others[:5]))}{more}." if others else ""
+            report.append(str(self.error(first, self.bad[first] + also)))
+        remedy = "Correct them, or pass --skip_bad_rows to train on the rest."
+        if self.is_hopeless:
+            remedy = f"Over {MAX_BAD:.0%} cannot be skipped. If the layout is another, give --dataset_transform."
+        counts = f"{len(self.bad):,} of the {self.good + len(self.bad):,} rows that were read are bad."
+        return "\n".join([*report, str(self.error(None, f"{counts} {remedy}"))])
 
     def too_long(self, line: int) -> DataFileError:
         return self.error(line, f"this row is over the limit of {MAX_ROW:,} characters. Split it, or close its quote.")

@@ -49,9 +49,9 @@ def find_header(records: list[Cells], columns: Columns) -> Cells | None:
     """Return the first record that names the task's columns, unless it stands among data, where it is a mere word."""
     widest = 0
     for number, (line, cells) in enumerate(records):
-        layout = columns.layout(cells) if len(cells) <= MAX_COLUMNS else None
+        layout = columns.header(cells) if len(cells) <= MAX_COLUMNS else None
         filled = sum(bool(cell.strip()) for cell in cells)
-        following = columns.layout(records[number + 1][1]) if number + 1 < len(records) else None
+        following = columns.header(records[number + 1][1]) if number + 1 < len(records) else None
         is_title = filled == 1 and len(following or ()) > 1
         if layout and not is_title and (len(layout) > 1 or widest <= 1 or filled > widest):
             return line, cells
@@ -130,10 +130,9 @@ def rows_under(source: Source, columns: Columns, header: Cells, records: Iterabl
         elif may_be_header and len(names) > 1 and [columns.name(cell) for cell in cells] == known:
             source.note("skipped the lines that repeat the header.")
         elif len(cells) > width and any(cell.strip() for cell in cells[width:]):
-            raise source.error(
-                line,
+            source.bad[line] = (
                 f"this row has {len(cells)} cells, but the header names {width}. Put quotes around a cell that "
-                "contains the separator, or name the extra column.",
+                "contains the separator, or name the extra column."
             )
         else:
             if len(cells) < width:

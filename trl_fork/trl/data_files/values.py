@@ -8,8 +8,9 @@ from itertools import chain
 from typing import Any
 
 from ..media import MEDIA_COLUMNS
-from ..rows.reading.layouts import ANSWERS, CHATS, LABELS, QUESTIONS, SYSTEMS
-from ..rows.reading.turns import ROLES
+from ..rows.reading.layouts import ANSWERS, CHATS, LABELS, QUESTIONS, SYSTEMS, USUAL_CHATS
+from ..rows.reading.services import usual_turns
+from ..rows.reading.turns import ROLES, has_calls
 from .columns import TOKEN_COLUMNS
 from .source import Source
 
@@ -18,21 +19,21 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 LOOKS_LIKE_TURNS = re.compile(
     r"""\s*\[?\s*\{(?=.*["'](role|from)["']\s*:)(?=.*["'](content|value)["']\s*:)""", re.DOTALL
 )
-_STRUCTURED = (*CHATS, *TOKEN_COLUMNS, "chat_template_kwargs", "history", "rejected_messages")
+_STRUCTURED = (*USUAL_CHATS, *TOKEN_COLUMNS, "chat_template_kwargs", "history", "chosen_messages", "rejected_messages")
 
 
 class Number(str):
     """A JSON number, as it was typed."""
 
 
-def _plain(value: Any, name: str | None = None) -> Any:
+def plain(value: Any, name: str | None = None) -> Any:
     """Turn `Number`s into numbers. Half of a character is an error in the column `name`, and otherwise replaced."""
     if isinstance(value, Number):
         return int(value) if value.lstrip("-").isdigit() else float(value)
     if isinstance(value, list):
-        return [_plain(item, name) for item in value]
+        return [plain(item, name) for item in value]
     if isinstance(value, dict):
-        return {_plain(key, name): _plain(item, name) for key, item in value.items()}
+        return {plain(key, name): plain(item, name) for key, item in value.items()}
     if not isinstance(value, str) or value.isascii() or not _SURROGATE.search(value):
         return value
     if name is not None:
@@ -81,14 +82,14 @@ def _message(source: Source, name: str, original: Any) -> dict[str, Any]:
     role, content = ("from", "value") if isinstance(original, dict) and "from" in original else ("role", "content")
     if not isinstance(original, dict) or not isinstance(original.get(role), str):
         raise ValueError(f'`{name}` must be a list of messages such as {{"role": "user", "content": "..."}}.')
-    value, message = _as_text(original.get(content)), _plain(original, name)
+    value, message = _as_text(original.get(content)), plain(original, name)
     # Chat templates match roles exactly, and some leave out a turn whose role they do not know
     known = ROLES.get(message[role].strip().lower())
     if known != message[role]:
         fate = f"read as {known!r}" if known else "kept, but is not a usual one: the chat template may skip its turns"
         source.note(f"the role {message[role][:40]!r} is {fate}.")
     message[role] = known or message[role]
-    may_be_empty = message.get("tool_calls") or message.get("function_call") or known in ("system", "tool")
+    may_be_empty = has_calls(message) or known in ("system", "tool")
     if not may_be_empty and not (value.strip() if isinstance(value, str) else value):
         raise ValueError(
             f"the {message[role]!r} message in `{name}` has no `{content}`. Fill it in, or remove the row."
@@ -130,22 +131,25 @@ def _parsed(name: str, cell: Any) -> Any:
 
 def _required(source: Source, name: str, role: str, value: Any) -> Any:
     if role in TOKEN_COLUMNS:
-        value = _plain(value)
+        value = plain(value)
         if not isinstance(value, list) or not all(type(item) is int for item in value):
             raise ValueError(f"`{name}` must be a list of token ids.")
         return value
     if role in LABELS and value not in (None, ""):
-        return _plain(value)
+        return plain(value)
     value = _as_text(value)
     if not (value.strip() if isinstance(value, str) else value):
         raise ValueError(f"`{name}` is {'missing' if value is None else 'empty'}. Fill it in, or remove the row.")
     if isinstance(value, str) and role not in CHATS:
-        return _plain(value, name)
+        return plain(value, name)
     if isinstance(value, list) and role != "text":
-        return [_message(source, name, message) for message in value]
+        return [
+            _message(source, name, message)
+            for message in usual_turns(value, "assistant" if role in ANSWERS else "user")
+        ]
     if isinstance(value, dict) and role == "input" and "messages" in value:  # OpenAI's pairs
         turns = _required(source, name, "messages", value["messages"])
-        return {"messages": turns, "tools": _exact(_plain(value.get("tools"), name))}
+        return {"messages": turns, "tools": _exact(plain(value.get("tools"), name))}
     if isinstance(value, dict) and role in ("chosen", "rejected"):
         return _message(source, name, value)
     expected = "a list of messages" if role in CHATS else "text or a list of messages"
@@ -161,13 +165,13 @@ def clean(source: Source, name: str, role: str | None, value: Any, is_required: 
         return _required(source, name, role, value)
     if role in MEDIA_COLUMNS:
         is_label = role.startswith("video") and isinstance(value, str) and not re.search(r"[./\\]", value)
-        value = _plain(value) if is_label else _resolve(source, value)
+        value = plain(value) if is_label else _resolve(source, value)
         return [value] if role.endswith("s") and isinstance(value, str | dict) and not is_label else value
     if role in (*SYSTEMS, *QUESTIONS, *ANSWERS) and isinstance(value, Number):
-        return str(value) if role in (*SYSTEMS, "input", "instruction") else _plain(value)
+        return str(value) if role in (*SYSTEMS, "input", "instruction") else plain(value)
     if role == "chat_template_kwargs":  # the trainers unpack it
-        return _plain(value, name) or {}
-    return _exact(_plain(value, name)) if role == "tools" else _plain(value)
+        return plain(value, name) or {}
+    return _exact(plain(value, name)) if role == "tools" else plain(value)
 
 
 def _is_text(values: list[Any], is_required: bool) -> bool:
@@ -182,7 +186,7 @@ def _is_text(values: list[Any], is_required: bool) -> bool:
 
 def is_clean(role: str | None, values: list[Any], is_required: bool) -> bool:
     """Whether `clean` would leave a column as it is. This takes a fraction of the time."""
-    if role not in (*_STRUCTURED, *MEDIA_COLUMNS) and _is_text(values, is_required):
+    if role not in (*_STRUCTURED, *CHATS, *MEDIA_COLUMNS) and _is_text(values, is_required):
         return True
     if not is_required or role in ("text", *TOKEN_COLUMNS) or set(map(type, values)) != {list} or not all(values):
         return False

@@ -90,6 +90,9 @@ def on_prompts(
     arguments = {name: [row[name] for row in rows] for name in rows[0] if name not in ("prompt", "completion")}
     arguments |= {"prompts": [row["prompt"] for row in rows], "completions": completions}
     arguments |= {"completion_ids": [answer.ids for answer in answers]}
+    examples = [Example.from_text(row, Task.GRPO) for row in prompts]
+    headers = [candidate.renderer.header(item.template_kwargs) if is_chat else item.prompt for item in examples]
+    arguments |= {"prompt_endings": [text[-100:] for text in headers]}
     unused = {"trainer_state": None, "log_extra": lambda *_: None, "log_metric": lambda *_: None}
     for function in functions:
         rewards = function(**arguments, **unused)

@@ -47,6 +47,8 @@ def pieces_of_turn(turn: Message) -> list[Piece]:
     if isinstance(turn.get("content"), list):  # a template may write something between two parts
         parts = [part.get("text") or "" for part in turn["content"]]
         pieces[0] = Piece("text", text if reasoning else "\n".join(parts))
+    if isinstance(calls := turn.get("function_calls"), str):
+        pieces.append(Piece("tool call", calls))
     for call in turn.get("tool_calls") or ():
         function = call.get("function", call)
         arguments = function.get("arguments")

@@ -12,10 +12,12 @@ from tqdm.auto import tqdm
 
 from ..rows import Task
 from ..rows.prepared import Mode, Prepared
+from ..rows.reading.layouts import READ_FROM
 from .codes import CODES, Fault
 from .collation import Sequence, collate, collate_each
 from .rendering import Sample, folded, pieces_of
 from .report import Finding, LabelReport
+from .savings import SAMPLE, Sequences, sharing_notes
 from .sources import Row, Rows, is_stream, read, whole_ids
 from .subject import Subject
 from .text_rules import TextRules
@@ -48,6 +50,7 @@ class Scan:
         self.stop_positions: set[int] = set()
         self.tokens = self.trained_tokens = self.kept = 0
         self.samples: list[Sample] = []
+        self.first_rows: list[Sequences] = []
 
     def _record(self, number: int, fault: Fault, ids: Any) -> None:
         if fault.code not in self.findings:
@@ -147,13 +150,15 @@ class Scan:
         subject, layout = self.subject, self.prepared.layout
         is_rendered = subject.task is Task.SFT and subject.is_builtin and layout is not None and layout.is_chat
         if is_rendered and not subject.trains_each_turn and (example := self.text_rules.example(row.whole)):
-            for fault in self.turn_rules(example):
+            for fault in self.turn_rules(example, row.whole.get(READ_FROM)):
                 self._record(row.number, fault, ids)
 
     def inspect(self, row: Row, sequences: list[Sequence]) -> None:
         ids = self._whole_ids(row, sequences)
         self.lengths[max(map(len, ids))] += 1
         self.kept += 1
+        if len(self.first_rows) < SAMPLE and not sequences[0].has_pixels and not self.prepared.is_packed:
+            self.first_rows.append([sequence.ids[:8192].tolist() for sequence in sequences])
         for sequence, whole in zip(sequences, ids, strict=False):  # a turn may have been dropped
             self._inspect_tokens(row, sequence, len(whole))
             if not self.prepared.is_packed:
@@ -220,6 +225,8 @@ class Scan:
             cause = "as in every other, nothing is left. Raise `max_length`." if dropped else "there is none."
             self._record(0, Fault("no_trained_tokens", cause, text=dropped.excerpt if dropped else " "), [])
             self.findings["no_trained_tokens"].rows = list(dropped.rows) if dropped else []
+        if self.name == "train":
+            rows.notes += sharing_notes(self.first_rows, self.args)
         return self._report(rows)
 
     def _report(self, rows: Rows) -> LabelReport:

@@ -1,25 +1,20 @@
 """Faults that show in a row's text: what it says, against what the model gets."""
 
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from ..media import MEDIA_COLUMNS, has_media
 from ..rows import Example, Task
-from ..rows.reading.layouts import CONTEXTS, QUESTIONS, SYSTEMS
-from ..rows.reading.turns import Message, is_masked, last_turn_of, text_of
+from ..rows.reading.turns import Message, has_calls, is_masked, last_turn_of, text_of
 from .codes import Fault
 from .collation import Sequence
+from .column_rules import mistaken_rows, unread_columns
 from .conservation import Decoded, pieces_of_turn, split_reasoning, tool_names
 from .markers import markers_in, turn_markers
 from .subject import Subject
 
 
-_TEXT_COLUMNS = {*QUESTIONS, *SYSTEMS, *CONTEXTS, "history", "reasoning", "reasoning_content", "thinking"} - {"prompt"}
-_MEDIA_COLUMN = re.compile(r"(image|img|picture|photo|video|audio)s?(_?(path|url|file|filename|name)s?)?")
-_TAG = re.compile("<(image|video|audio)>")
 _REMEDIES = {
     "text": "Use the roles that the chat template knows (usually system, user, assistant and tool) and the form of "
     "`content` that it reads (a string, or a list of parts), or another template.",
@@ -77,21 +72,6 @@ class TextRules:
                 cause = "the tokenizer has no token for some of its text. Replace that text, or use another model."
                 yield Fault("content_lost", cause, list(whole.ids).index(self.unknown_id))
 
-    def _columns(self, row: Mapping[str, Any], whole: Decoded) -> Iterator[Fault]:
-        for name, value in row.items():
-            match = None if name in MEDIA_COLUMNS else _MEDIA_COLUMN.fullmatch(name.lower())
-            if match and has_media({"images": value or None} if isinstance(value, str) else {"images": value}):
-                is_audio = match[1] == "audio"
-                if has_media(row) and not is_audio:  # it says where the media came from
-                    continue
-                if name in ("audio", "audios") or _TAG.search(whole.text):
-                    remedy = "Pass a `data_collator` for audio." if is_audio else "Name it in `dataset_columns`."
-                    yield Fault("content_lost", f"the media in `{name}` are not read. {remedy}", text=str(value)[:80])
-            elif name in _TEXT_COLUMNS and isinstance(value, str) and self.subject.formatting_func is None:
-                if line := whole.missing(value):
-                    cause = f"the text of `{name}` is not read. Put it into the prompt, or remove the column."
-                    yield Fault("column_ignored", cause, text=line)
-
     def _formatting(self, row: Mapping[str, Any], whole: Decoded) -> Iterator[Fault]:
         is_applied = self.is_own and "input_ids" in row and "text" in row
         if is_applied and whole.missing(row["text"].removesuffix(self.eos)) is None:
@@ -110,11 +90,11 @@ class TextRules:
             is_empty = self._is_blank(answer) and (example.prompt or self.subject.task is not Task.SFT)
         else:
             for index, turn in enumerate(example.prompt + answer):
-                if turn.get("content") is None and not turn.get("tool_calls"):
+                if turn.get("content") is None and not has_calls(turn):
                     cause = f"message {index} has no `content`, which templates write as nothing or as 'None'."
                     yield Fault("content_lost", f"{cause} Fill it in.", text=str(turn))
                     return
-            spoken = [turn for turn in answer if turn["role"] == "assistant" and not turn.get("tool_calls")]
+            spoken = [turn for turn in answer if turn["role"] == "assistant" and not has_calls(turn)]
             is_empty = any(self._is_blank(text_of(turn)) and not is_masked(turn) for turn in spoken)
         if is_empty:
             yield Fault("empty_completion", "an answer has no text. Fill it in, or remove the row.")
@@ -143,7 +123,9 @@ class TextRules:
             if self.is_own:
                 yield from self._conserved(example, answer, whole, trained)
         if self.is_own:
-            yield from self._columns(row, texts[0])
+            others = {name: value for name, value in row.items() if name != self.text_field}
+            yield from unread_columns(others, texts, self.subject.formatting_func is None)
+            yield from mistaken_rows(row, example, self.subject.task)
         if example.media and sequences and self.subject.media_ids:
             if not (sequences[0].has_pixels and np.isin(ids[0], self.subject.media_ids).any()):
                 yield Fault("content_lost", "its image or video is not in the batch. Check the collator.", 0)

@@ -21,12 +21,12 @@ class TurnRules:
         self.at_inference = Renderer(subject.renderer.processing_class)
         self.tokens = self.others = 0
 
-    def _others(self, example: Example, trained: set[int]) -> Iterator[Fault]:
+    def _others(self, example: Example, trained: set[int], is_sharegpt: bool) -> Iterator[Fault]:
         messages = example.prompt + example.answers[0]
         for index in sorted(trained):
             role = messages[index]["role"]
             is_meant = role == "assistant" or mark_of(messages[index])
-            if not is_meant and (role in ("tool", "ipython") or (self.is_sharegpt and role == "user")):
+            if not is_meant and (role in ("tool", "ipython") or (is_sharegpt and role == "user")):
                 what = (
                     "a user's turn, which ShareGPT's own tools do not train" if role == "user" else "a tool's result"
                 )
@@ -43,7 +43,7 @@ class TurnRules:
                 yield Fault("context_differs", f"{cause} Set `train_each_turn=True`.", text=prompt[-200:])
                 return
 
-    def __call__(self, example: Example) -> Iterator[Fault]:
+    def __call__(self, example: Example, read_from: str | None) -> Iterator[Fault]:
         tokens = self.renderer(example).sequences[0]
         if tokens.turns is None:
             return
@@ -53,5 +53,5 @@ class TurnRules:
         answers = sorted(index for index in trained if messages[index]["role"] == "assistant")
         self.tokens += len(turns)
         self.others += int(np.count_nonzero(~np.isin(turns, answers)))
-        yield from self._others(example, trained)
+        yield from self._others(example, trained, self.is_sharegpt or read_from == "conversations")
         yield from self._contexts(example, answers, tokens)

@@ -11,15 +11,15 @@ from transformers import ProcessorMixin
 from ..data_utils import common_prefix_length, extract_prompt
 from ..media import MEDIA_COLUMNS, MediaRow, Row, has_media, split_media
 from .reading.conversion import split_pair
-from .reading.layouts import starts_conversation
-from .reading.turns import Message, from_json, is_masked, last_turn_of, read_turns
+from .reading.layouts import READ_FROM, starts_conversation
+from .reading.turns import Message, from_json, is_masked, last_turn_of, lists_tools, read_turns
 from .task import Task
 
 
 ANSWER_MEDIA_COLUMNS = tuple(f"{answer}_{name}" for answer in ("chosen", "rejected") for name in MEDIA_COLUMNS)
 TEXT_COLUMNS = ("prompt", "completion", "chosen", "rejected", "messages", "tools", "chat_template_kwargs")
 # Every column that an example is made from, but for SFT's running text
-COLUMNS = (*TEXT_COLUMNS, *MEDIA_COLUMNS, *ANSWER_MEDIA_COLUMNS)
+COLUMNS = (*TEXT_COLUMNS, *MEDIA_COLUMNS, *ANSWER_MEDIA_COLUMNS, READ_FROM)
 
 Content = Any  # a `str`, or a `list[Message]`: the same in all parts of an example
 
@@ -55,6 +55,8 @@ class Example:
             prompt = read_turns(prompt, "user") if prompt else []
             answers = [read_turns(answer, "assistant") for answer in answers]
         kwargs = {"tools": from_json(row.get("tools"), "`tools`") or None}
+        if kwargs["tools"] and isinstance(prompt, list) and lists_tools(prompt or answers[0], kwargs["tools"]):
+            kwargs["tools"] = None
         kwargs |= {key: value for key, value in (row.get("chat_template_kwargs") or {}).items() if value is not None}
         return cls(prompt, answers, template_kwargs=kwargs)
 

@@ -15,7 +15,7 @@ from transformers import BatchEncoding, PreTrainedTokenizerBase, ProcessorMixin
 from ..data_utils import parse_tool_arguments
 from .example import Content, Example
 from .masks import Mask, asks_for_prompt
-from .reading.turns import Message
+from .reading.turns import Message, fitted_to
 from .spans import TURN_KEY, Spans, marked_template
 
 
@@ -154,7 +154,12 @@ class Renderer:
             self._headers[repr(kwargs)] = prompt.text[min(shared, end) :]
         return self._headers[repr(kwargs)]
 
+    @cached_property
+    def _template_text(self) -> str:
+        return str(self.chat_template or self.processing_class.chat_template)
+
     def _templated(self, messages: list[Message]) -> list[Message]:
+        messages = [fitted_to(self._template_text, turn) for turn in messages]
         if any("tool_calls" in turn for turn in messages):
             row = parse_tool_arguments({"messages": messages}, self.processing_class, self.chat_template)
             messages = row["messages"]

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import transformers
+from datasets import load_dataset
 from jinja2 import TemplateError
 from transformers.utils import cached_file
 
@@ -27,20 +28,25 @@ from .. import (
     SFTTrainer,
 )
 from ..adapters import is_adapter_folder
-from ..data_files.loader import has_layout, is_data_file
+from ..cli.slips import refuse_unknown
+from ..data_files.columns import Columns
+from ..data_files.loader import is_data_file, paths_of
 from ..escaping import escape
 from ..label_check import LabelReport
-from ..rows import Task
+from ..mixing.sources import Entry, layout_of
+from ..rows import Reader, Task
 from ..rows.reading.layouts import known_layouts
+from ..rows.reading.transforms import transform_dataset
 from ..trainer.utils import model_accepts_images
 from .file_arguments import FileParser, FileScriptArguments, load_splits
+from .functions import load_function
 
 
 # What a training run needs, and a look at its data does not
 _NO_HARDWARE = {
     **dict.fromkeys(["bf16", "fp16", "bf16_full_eval", "fp16_full_eval", "torch_compile", "use_liger_kernel"], False),
     **dict.fromkeys(["push_to_hub", "activation_offloading", "predict_with_generate"], False),
-    **dict.fromkeys(["precompute_ref_log_probs", "prefix_sharing", "sync_ref_model", "use_vllm"], False),
+    **dict.fromkeys(["precompute_ref_log_probs", "sync_ref_model", "use_vllm"], False),
     **dict.fromkeys(["generation_metrics", "generation_kwargs", "generation_max_samples"]),
     **dict.fromkeys(["tf32", "deepspeed", "fsdp_config", "parallelism_config", "ddp_backend"]),
     "fsdp": SFTConfig.fsdp,  # the default, whose type depends on the transformers version
@@ -86,17 +92,27 @@ def _parse(argv: list[str], task: str) -> Any:
             super().__post_init__()
 
     groups: Any = (_CheckArguments, Config, ModelConfig, DatasetMixtureConfig)
-    return FileParser(groups, prog="trl check-labels").parse_args_and_config(argv, return_remaining_strings=True)
+    parser = FileParser(groups, prog="trl check-labels")
+    return *parser.parse_args_and_config(argv, return_remaining_strings=True), parser
 
 
 def _holds_pairs(script_args: _CheckArguments, args: SFTConfig, mixture: DatasetMixtureConfig) -> bool:
     name = script_args.dataset_name or ""
     if set(args.dataset_columns or ()) & {"chosen", "rejected"}:
         return True
-    if mixture.datasets or not is_data_file(name):
-        names = set(next(iter(load_splits(script_args, args, mixture, "sft")[0])))
-        return any(names.issuperset(layout) for layout in known_layouts(Task.DPO))
-    return has_layout(name, "dpo", script_args.dataset_encoding)
+    first = mixture.datasets[0] if mixture.datasets else Entry(name, script_args.dataset_config)
+    function = first.dataset_transform or script_args.dataset_transform
+    transform = load_function(function, "transform") if function else None
+    if is_data_file(first.path):
+        columns = Columns(Reader(Task.DPO, first.dataset_columns), transform)
+        return any(layout_of(path, columns, script_args.dataset_encoding) for path in paths_of(first.path)[:1])
+    if not first.path:
+        return False
+    split = first.split if mixture.datasets else script_args.dataset_train_split
+    streaming = mixture.streaming or script_args.dataset_streaming
+    dataset = load_dataset(first.path, first.name, first.data_dir, first.data_files, split, streaming=streaming)
+    row = next(iter(transform_dataset(dataset.take(1), transform, split) if transform else dataset), {})
+    return any({*row, *(first.dataset_columns or ())}.issuperset(layout) for layout in known_layouts(Task.DPO))
 
 
 def _weightless_model(model_args: ModelConfig, args: Any, task: str) -> tuple[Any, Any]:
@@ -137,14 +153,14 @@ def _write(path: Path, reports: list[LabelReport]) -> None:
 
 
 def _check(argv: list[str]) -> list[LabelReport]:
-    script_args, args, model_args, mixture, rest = _parse(argv, "sft")
+    script_args, args, model_args, mixture, rest, parser = _parse(argv, "sft")
     if model_args.model_name_or_path is None:
         raise ValueError("There is no model. Give --model_name_or_path; its weights are not loaded.")
     task = script_args.trainer or ("dpo" if _holds_pairs(script_args, args, mixture) else "sft")
     if task != "sft":
-        script_args, args, model_args, mixture, rest = _parse(argv, task)
-    if rest:
-        sys.stderr.write(escape(f"Ignored, since `trl {task}` would pass them to its launcher: {rest}") + "\n")
+        script_args, args, model_args, mixture, rest, parser = _parse(argv, task)
+    refuse_unknown(parser, rest)
+    args.output_dir = None  # nothing is written there
     train_dataset, eval_dataset = load_splits(script_args, args, mixture, "grpo" if task == "rloo" else task)
     model, processor = _weightless_model(model_args, args, task)
 

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from ..data_files import load_data_file
-from ..data_files.loader import has_layout
+from ..data_files.columns import Columns
+from ..data_files.loader import paths_of
 from ..escaping import escape
 from ..evaluation import measures
 from ..evaluation.candidate import Candidate, is_reward_model
@@ -20,6 +21,7 @@ from ..evaluation.measures import Result
 from ..evaluation.scores import difference
 from ..generation_eval.metrics import resolve_metrics
 from ..media import Row, undecoded
+from ..mixing.sources import layout_of
 from ..rows import Reader, Task
 from ..trainer.sft_config import SFTConfig
 from .functions import load_reward_function
@@ -49,7 +51,13 @@ def _parser() -> argparse.ArgumentParser:
 def _rows(options: argparse.Namespace) -> tuple[Task, list[Row]]:
     name, encoding, columns = options.dataset_name, options.dataset_encoding, options.dataset_columns
     tasks = [Task.GRPO] if options.reward_funcs or options.reward_model_path else [Task.DPO, Task.SFT, Task.GRPO]
-    task = next((task for task in tasks if has_layout(name, task, encoding, columns)), tasks[len(tasks) // 2])
+    fitting = (
+        task
+        for path in paths_of(name)[:1]
+        for task in tasks
+        if layout_of(path, Columns(Reader(task, columns)), encoding)
+    )
+    task = next(fitting, tasks[len(tasks) // 2])
     dataset = load_data_file(name, task, encoding=encoding, columns=columns)
     if task is Task.SFT and (chat := dataset[0].get("messages")) and all(turn["role"] != "assistant" for turn in chat):
         task = Task.GRPO

@@ -1,10 +1,14 @@
-"""The command-line side of training from a local file."""
+"""The command-line side of training from local files, and from mixtures."""
 
-from dataclasses import dataclass, field
+import json
+import os
+import sys
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from .utils import ScriptArguments, TrlParser, get_dataset
+from .functions import load_function
+from .utils import ScriptArguments, TrlParser
 
 
 @dataclass
@@ -18,12 +22,16 @@ class FileScriptArguments(ScriptArguments):
             File to evaluate on. Unless `eval_strategy` or `eval_steps` is set, evaluation runs after each epoch.
         dataset_encoding (`str`, *optional*):
             Encoding of the files. If `None`, it is detected.
+        dataset_transform (`str`, *optional*):
+            A function, as `file.py:function`, that maps a row to one of a known layout, or to `None`.
+        skip_bad_rows (`bool`, *optional*, defaults to `False`):
+            Whether to train on the rest of a file with bad rows, and list those in `skipped_rows.jsonl`.
     """
 
     dataset_eval_file: str | None = field(
         default=None,
         metadata={
-            "help": "File to evaluate on, when `dataset_name` is a local file. Unless `eval_strategy` or "
+            "help": "File to evaluate on, beside local files or a mixture. Unless `eval_strategy` or "
             "`eval_steps` is set, evaluation runs after each epoch."
         },
     )
@@ -31,14 +39,49 @@ class FileScriptArguments(ScriptArguments):
         default=None,
         metadata={"help": "Encoding of the data files, such as `cp1251`. If unset, it is detected."},
     )
+    dataset_transform: str | None = field(
+        default=None,
+        metadata={"help": "A function, as file.py:function, that maps a row to one of a known layout, or to None."},
+    )
+    skip_bad_rows: bool = field(
+        default=False,
+        metadata={"help": "Train on the rest of a file with bad rows, and list those in skipped_rows.jsonl."},
+    )
+
+
+def _entry(given: Any) -> Any:
+    from ..mixing.sources import Entry
+
+    if not isinstance(given, dict | str):
+        return Entry(**vars(given))
+    given = {"path": given} if isinstance(given, str) else given
+    known = [item.name for item in fields(Entry)]
+    if "path" not in given or given.keys() - known:
+        raise SystemExit(
+            f"error: an entry of `datasets` has the keys {list(given)}. It needs `path`, and may have {known[1:]}."
+        )
+    return Entry(**given)
 
 
 class FileParser(TrlParser):
-    """Turns evaluation on when there are files to evaluate on. The config checks its options as it is made."""
+    """Takes several files, and turns evaluation on when there are rows for it, before the config checks its options."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._option_string_actions["--dataset_name"].nargs = "+"
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         options, rest = super().parse_known_args(args, namespace)
-        is_split = options.test_split_size is not None and not options.datasets and _is_file(options.dataset_name)
+        if isinstance(names := options.dataset_name, list):
+            if len(names) > 1 and (strays := [name for name in names if not _is_file(name)]):
+                raise SystemExit(
+                    f"error: --dataset_name takes several local files, but {strays[0]!r} is not one. Remove it, or "
+                    "list the sources under `datasets:` in a --config file."
+                )
+            options.dataset_name = names[0] if len(names) == 1 else None
+            options.datasets = options.datasets or (names if len(names) > 1 else [])
+        options.datasets = list(map(_entry, options.datasets))
+        is_split = options.test_split_size is not None and (options.datasets or _is_file(options.dataset_name))
         if not (options.dataset_eval_file or is_split):
             return options, rest
         is_saving_set = (options.save_strategy, options.save_steps) != ("steps", 500)
@@ -60,42 +103,91 @@ def _is_file(name: str | None) -> bool:
 
 
 def names_files(script_args: ScriptArguments, dataset_args: Any) -> bool:
-    """Whether the data comes from local files. A mixture takes precedence over `dataset_name`."""
+    """Whether `load_files` loads the data: local files, a mixture, or a dataset with a transform."""
     from ..escaping import warn
 
     name = script_args.dataset_name
-    if not dataset_args.datasets and _is_file(name):
+    if dataset_args.datasets or _is_file(name):
         return True
-    if isinstance(script_args, FileScriptArguments) and (
-        script_args.dataset_eval_file or script_args.dataset_encoding
-    ):
-        raise SystemExit(
-            "error: --dataset_eval_file and --dataset_encoding need --dataset_name to be a local file, and "
-            f"{name!r} is not one."
-        )
-    if not dataset_args.datasets and name and (table := next(Path(name).glob("**/*.[ct]sv"), None)):
+    for option in ("dataset_eval_file", "dataset_encoding", "skip_bad_rows"):
+        if getattr(script_args, option, None):
+            raise SystemExit(f"error: --{option} needs --dataset_name to be a local file, and {name!r} is not one.")
+    if name and (table := next(Path(name).glob("**/*.[ct]sv"), None)):
         warn(
             f"{name} is a folder, so `datasets` reads it, and guesses the type of each cell: 007 becomes 7. To keep text "
             f"as typed, give a pattern in quotes, such as --dataset_name '{table.parent / ('*' + table.suffix)}'."
         )
-    return False
+    return bool(name and getattr(script_args, "dataset_transform", None))
 
 
-def load_files(
-    script_args: ScriptArguments, training_args: Any, task: str, test_split_size: float | None = None
-) -> dict[str, Any]:
+def _report_skipped(skipped: list[dict[str, Any]], folder: str | None) -> None:
+    from ..escaping import escape, warn
+
+    if folder is None:
+        return warn(f"Skipped {len(skipped):,} bad rows.") if skipped else None
+    path = Path(folder, "skipped_rows.jsonl")
+    if os.environ.get("RANK", "0") == "0":
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lines = (escape(json.dumps(row, ensure_ascii=False), as_json=True) + "\n" for row in skipped)
+        path.write_text("".join(lines), encoding="utf-8")
+    if skipped:
+        warn(f"Skipped {len(skipped):,} bad rows. {path} has the file, the line and the cause of each.")
+
+
+def _train_and_eval(script_args: FileScriptArguments, loading: Any, mixture: Any) -> tuple[Any, Any]:
+    from ..escaping import warn
+    from ..mixing.joining import joined
+    from ..mixing.mixture import mix
+    from ..mixing.splitting import hold_out
+
+    if mixture.datasets and script_args.dataset_name:
+        warn("Both `datasets` and `dataset_name` are given, so `dataset_name` is ignored.")
+    entries = list(map(_entry, mixture.datasets or [str(script_args.dataset_name)]))
+    for entry in entries:
+        if isinstance(entry.dataset_transform, str):
+            entry.dataset_transform = load_function(entry.dataset_transform, "transform")
+        if loading.streaming and mixture.test_split_size is not None and not (_is_file(entry.path) or entry.max_rows):
+            raise ValueError(
+                f"No share can be held out of the stream {entry.path}. Give it `max_rows`, or use --dataset_eval_file."
+            )
+    sources, reader = loading.sources(entries), loading.reader
+    test = loading.files(script_args.dataset_eval_file) if script_args.dataset_eval_file else None
+    if test is not None:
+        reader.check(test, "eval")
+    if not mixture.datasets and len(sources) == 1:
+        reader.check(sources[0].dataset, "train")
+        if mixture.test_split_size is None:
+            return sources[0].dataset, test
+        return hold_out([sources[0].dataset], mixture.test_split_size, loading.seed, reader)[0]
+    mixed = mix(sources, mixture.test_split_size, loading.seed)
+    if os.environ.get("RANK", "0") == "0":
+        sys.stderr.write(mixed.table + "\n")
+    if not mixed.held_out:
+        return mixed.train, test
+    is_single = len(sources) == 1 or reader.task == "ppo"
+    return mixed.train, joined(list(mixed.held_out.values())) if is_single else mixed.held_out
+
+
+def load_files(script_args: ScriptArguments, training_args: Any, task: str, mixture: Any) -> dict[str, Any]:
     """Return the train and eval datasets under the script's split names, or exit with a message."""
+    from datasets import load_dataset
     from transformers import IntervalStrategy
 
-    from ..data_files import load_data_file
-    from ..data_files.splitting import hold_out
+    from ..mixing.sources import Loading
     from ..rows import Reader, Task
+    from ..rows.reading.transforms import transform_dataset
 
-    train, test = script_args.dataset_train_split, script_args.dataset_test_split
-    eval_file, encoding = (getattr(script_args, name, None) for name in ("dataset_eval_file", "dataset_encoding"))
-    if eval_file and test_split_size is not None:
+    options = FileScriptArguments(
+        **{item.name: getattr(script_args, item.name, item.default) for item in fields(FileScriptArguments)}
+    )
+    transform = load_function(options.dataset_transform, "transform") if options.dataset_transform else None
+    train, test = options.dataset_train_split, options.dataset_test_split
+    if transform and not (mixture.datasets or _is_file(options.dataset_name)):
+        splits = load_dataset(options.dataset_name, options.dataset_config, streaming=options.dataset_streaming)
+        return {name: transform_dataset(splits[name], transform, name) for name in splits.keys() & {train, test}}
+    if options.dataset_eval_file and mixture.test_split_size is not None:
         raise SystemExit("error: give --dataset_eval_file or --test_split_size, not both.")
-    if eval_file or test_split_size is not None:
+    if options.dataset_eval_file or mixture.test_split_size is not None:
         if train == test:
             raise SystemExit("error: --dataset_train_split and --dataset_test_split must differ.")
         if training_args.eval_strategy == "no":
@@ -106,21 +198,18 @@ def load_files(
             "--test_split_size."
         )
     text_field = training_args.dataset_text_field if task == "sft" else "text"
-    columns = getattr(training_args, "dataset_columns", None)
-    files = {train: script_args.dataset_name} | ({test: eval_file} if eval_file else {})
+    seed = training_args.seed if training_args.data_seed is None else training_args.data_seed
+    streaming = options.dataset_streaming or bool(mixture.datasets and mixture.streaming)
+    skipped: list[dict[str, Any]] | None = [] if options.skip_bad_rows else None
     try:
-        reader, splits = Reader(Task(task), columns, text_field), {}
-        for split, path in files.items():
-            splits[split] = load_data_file(
-                str(path), task, script_args.dataset_streaming, encoding, text_field, columns
-            )
-            reader.check(splits[split], split)
-        if test_split_size is not None:
-            seed = training_args.seed if training_args.data_seed is None else training_args.data_seed
-            splits[train], splits[test] = hold_out(splits[train], test_split_size, seed, reader)
-    except ValueError as error:
+        reader = Reader(Task(task), getattr(training_args, "dataset_columns", None), text_field)
+        loading = Loading(reader, seed, streaming, options.dataset_encoding, transform, skipped)
+        train_dataset, eval_dataset = _train_and_eval(options, loading, mixture)
+    except (FileNotFoundError, ValueError) as error:
         raise SystemExit(f"error: {error}") from None
-    return splits
+    if skipped is not None:
+        _report_skipped(skipped, training_args.output_dir)
+    return {train: train_dataset} | ({} if eval_dataset is None else {test: eval_dataset})
 
 
 def load_splits(script_args: FileScriptArguments, args: Any, mixture: Any, task: str) -> tuple[Any, Any]:
@@ -128,9 +217,7 @@ def load_splits(script_args: FileScriptArguments, args: Any, mixture: Any, task:
     from datasets import load_dataset
 
     if names_files(script_args, mixture):
-        splits = load_files(script_args, args, task, mixture.test_split_size)
-    elif mixture.datasets:
-        splits = get_dataset(mixture)
+        splits = load_files(script_args, args, task, mixture)
     elif script_args.dataset_name:
         splits = load_dataset(
             script_args.dataset_name, script_args.dataset_config, streaming=script_args.dataset_streaming

@@ -6,6 +6,7 @@ from typing import Any
 
 from trl.scripts.file_arguments import FileParser, FileScriptArguments, load_splits
 from trl.scripts.functions import load_reward_function
+from trl.scripts.stopping import StopOnSignal, take_signals
 
 
 @dataclass
@@ -62,6 +63,7 @@ def main(script_args: PPOScriptArguments, training_args: Any, model_args: Any, d
         peft_config=get_peft_config(model_args),
         reward_funcs=reward_funcs,
     )
+    trainer.add_callback(StopOnSignal())
     trainer.train()
     trainer.save_model(training_args.output_dir)
     trainer.accelerator.print(f"Saved the policy to {training_args.output_dir}.")
@@ -80,4 +82,5 @@ def make_parser(prog: str | None = None) -> FileParser:
 
 
 if __name__ == "__main__":
+    take_signals()
     main(*make_parser().parse_args_and_config(fail_with_unknown_args=False))

@@ -195,7 +195,9 @@ def _refuse_inexact(trainer: Any, folder: Path) -> None:
 
 def resume(trainer: Any, checkpoint: str | Path | bool) -> None:
     """Put the trainer where it was when it wrote `checkpoint`, or its last checkpoint if that is `True`."""
-    folder = _last_checkpoint(Path(trainer.args.output_dir)) if isinstance(checkpoint, bool) else Path(checkpoint)
+    folder = Path(trainer.args.output_dir if isinstance(checkpoint, bool) else checkpoint)
+    if checkpoint is True or any(folder.glob(f"{PREFIX_CHECKPOINT_DIR}-*")):
+        folder = _last_checkpoint(folder)
     _refuse_inexact(trainer, folder)
     load_weights(trainer, folder)
     trainer._load_optimizer_and_scheduler(str(folder))

@@ -63,6 +63,7 @@ class RewardFunctions:
             | batch.columns
             | {
                 "prompts": prompts,
+                "prompt_endings": tokenizer.batch_decode([ids[-16:] for ids in prompt_ids]),
                 "completions": completions,
                 "completion_ids": completion_ids,
                 "trainer_state": trainer.state,

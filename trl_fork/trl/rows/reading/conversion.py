@@ -4,11 +4,13 @@ from typing import Any, cast
 
 from ...media import Row
 from ..task import Task
-from .layouts import CHATS, Layout, starts_conversation
-from .turns import Message, is_masked, last_turn_of, read_history, read_tools, read_turns
+from .layouts import CHATS, GEMINI_SYSTEMS, Layout, starts_conversation
+from .services import TOOL_KEYS
+from .turns import Message, is_masked, last_turn_of, read_history, read_tools, read_turns, text_of
 
 
 _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False, "-1": False, "-1.0": False}
+_LABELS |= {"yes": True, "good": True, "desirable": True, "no": False, "bad": False, "undesirable": False}
 
 
 def _value(row: Row, column: str) -> Any:
@@ -108,6 +110,10 @@ def _chat(row: Row, layout: Layout, joins_text: bool) -> list[Any]:
     # As in LLaMA-Factory and ms-swift, a conversation's own system turn wins over the column
     has_system = (prompt or answers[0])[0]["role"] in ("system", "developer")
     opening = read_turns(system, "system") if system and str(system).strip() and not has_system else []
+    if len(opening) > 1 and all(turn["role"] == "system" for turn in opening):  # blocks of one prompt
+        opening = [{"role": "system", "content": "\n".join(map(text_of, opening))}]
+    if layout.system in GEMINI_SYSTEMS:  # whose role Gemini ignores
+        opening = [{"role": "system", "content": turn["content"]} for turn in opening]
     if layout.prompt is None:
         return [opening + history + answer for answer in answers]
     prompt = opening + prompt[:has_system] + history + prompt[has_system:]
@@ -129,6 +135,7 @@ def convert(row: Row, layout: Layout, joins_text: bool = False) -> dict[str, Any
     if layout.tools is not None:
         tools = row[layout.tools]
         is_own = layout.tools == "tools" and not layout.is_foreign and tools != ""
+        is_own = is_own and not any(key in str(tools) for key in TOOL_KEYS)
         result["tools"] = tools if is_own else read_tools(tools)
     elif layout.prompt == "input" and layout.answers[0:1] == ("preferred_output",):  # OpenAI keeps them in the prompt
         result["tools"] = read_tools(row["input"].get("tools")) if isinstance(row["input"], dict) else None

@@ -9,18 +9,22 @@ from ...media import MEDIA_COLUMNS, Row
 from ..task import Task
 
 
-CHATS = ("messages", "conversations", "conversation")
+USUAL_CHATS = ("messages", "conversations", "conversation")
+_RARE_CHATS = ("contents", "texts")  # names that other things have too, so they come last
+CHATS = (*USUAL_CHATS, *_RARE_CHATS)
 QUESTIONS = ("prompt", "instruction", "query", "question", "problem", "input")
 ANSWERS = ("completion", "output", "response", "answer", "solution")
 LABELS = ("label", "kto_tag")
-SYSTEMS = ("system", "system_prompt")
-TOOLS = ("tools", "functions")
+GEMINI_SYSTEMS = ("systemInstruction", "system_instruction")
+SYSTEMS = ("system", "system_prompt", *GEMINI_SYSTEMS)
+TOOLS = ("tools", "functions", "toolConfig")
 TOKENS = ("input_ids", "prompt_ids", "chosen_ids", "rejected_ids", "chosen_input_ids", "rejected_input_ids")
 CONTEXTS = ("context", "passage")
 _PAIRS = (
     ("chosen", "rejected"),
     ("preferred_output", "non_preferred_output"),
     ("chosen_response", "rejected_response"),
+    ("chosen_messages", "rejected_messages"),
     ("response", "rejected_response"),
     ("output", "rejected_response"),
 )
@@ -34,18 +38,21 @@ _DESCRIPTIONS = {
     "grpo": "prompt; messages; conversations; instruction; query; question",
 }
 _OPTION = "dataset_columns"
+# The column that marks the rows of a mixture, which are read already. For a conversation it names its former column.
+READ_FROM = "trl_read_from"
 
 
 def known_layouts(task: Task, text_field: str = "text") -> list[tuple[str, ...]]:
     """The sets of columns that a task trains on, in order of preference. trl's own come before those they overlap."""
-    pairs: list[tuple[str, ...]] = [(prompt, *pair) for pair in _PAIRS for prompt in (*QUESTIONS, *CHATS)]
-    pairs += [*product(CHATS, ("rejected_response", "rejected_messages")), ("chosen", "rejected")]
-    chats = [(name,) for name in CHATS]
-    prompts = [("prompt",), *chats, *((name,) for name in QUESTIONS[1:])]
+    pairs: list[tuple[str, ...]] = [(prompt, *pair) for pair in _PAIRS for prompt in (*QUESTIONS, *USUAL_CHATS)]
+    pairs += [*product(USUAL_CHATS, ("rejected_response", "rejected_messages")), ("chosen", "rejected")]
+    pairs += [("chosen_messages", "rejected_messages")]
+    chats, rare = [(name,) for name in USUAL_CHATS], [(name,) for name in _RARE_CHATS]
+    prompts = [("prompt",), *chats, *((name,) for name in QUESTIONS[1:]), *rare]
     texts = list(chats)
     texts.insert(2 if text_field == "text" else 1, (text_field,))  # a field that was asked for wins over ShareGPT's
     layouts: dict[Task, list[tuple[str, ...]]] = {
-        Task.SFT: [("input_ids",), ("prompt", "completion"), *texts, *product(QUESTIONS, ANSWERS)],
+        Task.SFT: [("input_ids",), ("prompt", "completion"), *texts, *product(QUESTIONS, ANSWERS), *rare],
         Task.DPO: [*pairs, ("prompt_ids", "chosen_ids", "rejected_ids")],
         Task.REWARD: [("chosen_ids", "rejected_ids"), ("chosen_input_ids", "rejected_input_ids"), *pairs],
         Task.KTO: [*pairs, *product(QUESTIONS, ANSWERS, LABELS), *product(CHATS, LABELS)],
@@ -66,7 +73,7 @@ def best_layout(
 def known_names(task: Task, text_field: str = "text") -> set[str]:
     """Every column that means something in one of a task's layouts."""
     names = {name for layout in known_layouts(task, text_field) for name in layout}
-    return names | {*SYSTEMS, *TOOLS, *MEDIA_COLUMNS, "history", "input", "chat_template_kwargs"}
+    return names | {*SYSTEMS, *TOOLS, *MEDIA_COLUMNS, "history", "input", "instructions", "chat_template_kwargs"}
 
 
 class UnknownLayout(ValueError):
@@ -76,7 +83,8 @@ class UnknownLayout(ValueError):
         expected = _DESCRIPTIONS.get(task, _DESCRIPTIONS["pairs"]).format(text=text_field)
         super().__init__(
             f"found the columns {[name[:60] for name in found]}, but expected {expected}. Say which column is which "
-            f'with `{_OPTION}`, such as {{"prompt": "your_column"}}.'
+            f'with `{_OPTION}`, such as {{"prompt": "your_column"}}, or map each row to a known layout with '
+            "`--dataset_transform file.py:function`."
         )
 
 
@@ -132,7 +140,13 @@ def starts_conversation(answer: object) -> bool:
     """Whether an answer's column holds the whole conversation."""
     if not isinstance(answer, list) or not answer or not isinstance(answer[0], dict):
         return False
-    return str(answer[0].get("role") or answer[0].get("from")).lower() in ("system", "developer", "user", "human")
+    return str(answer[0].get("role") or answer[0].get("from")).lower() in (
+        "system",
+        "developer",
+        "user",
+        "human",
+        "prompter",
+    )
 
 
 def _holds_prompt(row: Row, column: str) -> bool:
@@ -203,13 +217,13 @@ def recognise(rows: list[Row], task: Task, text_field: str, chosen: Collection[s
     """
     first = rows[0]
     names = best_layout(known_layouts(task, text_field), first, chosen)
-    if names is None:
+    if names is None or (names[0] in _RARE_CHATS and not isinstance(first[names[0]], list)):
         raise UnknownLayout(first, task, text_field)
     if names[0] in TOKENS or (names == (text_field,) and isinstance(first[text_field], str | None)):
         return None
 
     label = _first(names, LABELS)
-    prompt = None if names[0] == "chosen" else names[0]
+    prompt = None if names[0] in ("chosen", "chosen_messages") else names[0]
     answers = tuple(name for name in names if name not in (prompt, label))
     if prompt not in (None, "prompt") and answers == ("chosen", "rejected"):
         if all(_holds_prompt(row, str(prompt)) for row in rows):
@@ -221,7 +235,8 @@ def recognise(rows: list[Row], task: Task, text_field: str, chosen: Collection[s
     own = [name for name in (prompt, *answers) if name is not None]
     is_plain = all(name in ("prompt", "completion", "chosen", "rejected") for name in own)
     is_plain = is_plain and not any(isinstance(first[name], list | dict) for name in own)
-    system, history = _first(SYSTEMS, first), _first(["history"], first)
+    systems = (*SYSTEMS, "instructions") if prompt == "input" or "instructions" in chosen else SYSTEMS  # OpenAI's
+    system, history = _first(systems, first), _first(["history"], first)
     is_chat = not is_plain or any(name in chosen for name in (system, history) if name)
     is_question = prompt in QUESTIONS and prompt != "input" and isinstance(first[prompt], str | None)
     has_input = is_question and (
@@ -231,7 +246,7 @@ def recognise(rows: list[Row], task: Task, text_field: str, chosen: Collection[s
     tools = _first(TOOLS, first) if is_chat else None
     layout = Layout(task, prompt, answers, is_chat, label, system, second, history, tools)
 
-    if prompt is None and "prompt" not in chosen:
+    if prompt is None and "chosen" in names and "prompt" not in chosen:
         _refuse_unread_prompt(layout, rows)
     if layout.is_foreign and prompt in QUESTIONS and not chosen:
         _refuse_rivals(layout, rows)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import datasets
 import pyarrow.compute as pc
@@ -18,7 +18,7 @@ from ...media import MEDIA_COLUMNS, Row, naming_row, undecoded
 from ...media.scanning import with_columns
 from ..task import Task
 from .conversion import convert
-from .layouts import TOKENS, Layout, known_names, recognise
+from .layouts import READ_FROM, TOKENS, Layout, known_names, recognise
 from .storage import Data, column_names, is_readable, leaves, map_rows, restored, rows_of, stored, tables
 from .turns import LOSS_KEYS
 
@@ -146,7 +146,7 @@ class Reader:
         """The name under which each column is read. One that is left out is not in the result."""
         columns = self.columns or {}
         missing = {ours: theirs for ours, theirs in columns.items() if theirs is not None and theirs not in names}
-        is_prepared = any(name in TOKENS and name not in columns.values() for name in names)
+        is_prepared = any(name in (*TOKENS, READ_FROM) and name not in columns.values() for name in names)
         if is_prepared or (missing and all(ours in names for ours in missing)):  # an eval set may have our names
             return {name: name for name in names}
         if missing:
@@ -196,6 +196,20 @@ class Reader:
         # Trainers tell a conversation from plain text by whichever of these columns they come upon
         return [name for name in unread if name in ("prompt", "conversations") or not isinstance(first[name], list)]
 
+    def faults(self, rows: Mapping[int, Row]) -> dict[int, str]:
+        """Why some of these renamed rows cannot be read. What is wrong with them all is left for a call to say."""
+        try:
+            layout = self._layout(list(islice(rows.values(), _SAMPLE)), "") if rows else None
+        except ValueError:
+            return {}
+        faults = {}
+        for number, row in rows.items() if layout is not None else ():
+            try:
+                convert(row, cast(Layout, layout))
+            except ValueError as error:
+                faults[number] = str(error)
+        return faults if len(faults) < len(rows) else {}
+
     def check(self, dataset: Dataset | IterableDataset, name: str) -> None:
         """Raise now if the dataset's layout is unknown or ambiguous, as far as its first rows show."""
         self(
@@ -207,6 +221,8 @@ class Reader:
         dataset = self.renamed(dataset)
         if not is_readable(dataset) or not (rows := self._head(dataset)):
             return Reading(dataset)
+        if READ_FROM in rows[0]:
+            return Reading(dataset, Layout(self.task, None, (), _has_conversations(dataset)), has_text=True)
         layout = self._layout(rows, name)
         if self.task.answers:
             dataset = _refusing_weights(dataset, [key for key in LOSS_KEYS if key in rows[0]], name)
@@ -229,7 +245,10 @@ class Reader:
         if is_rewritten or (result is not dataset and isinstance(dataset, Dataset)):
             form = "a conversation" if layout.is_chat else "plain text"
             mapping = f", after applying {json.dumps(dict(self.columns))}" if self.columns else ""
-            notes.append(f"Read {layout.columns} of the {name} dataset as {form} in {list(layout.targets)}{mapping}.")
+            note = f"Read {layout.columns} of the {name} dataset as {form} in {list(layout.targets)}{mapping}."
+            read = (*layout.columns, *MEDIA_COLUMNS, "chat_template_kwargs")
+            unread = [column[:60] for column in rows[0] if column not in read and self.task.answers]
+            notes.append(f"{note} Not read: {unread[:30]}." if unread else note)
         return Reading(result, layout, notes, True)
 
     def _converted(self, dataset: Data, converter: _Converter, example: dict[str, Any], consumed: list[str]) -> Data:
@@ -250,6 +269,12 @@ class Reader:
         if any(name in MEDIA_COLUMNS for name in others):
             return with_columns(rest, converted)
         return datasets.concatenate_datasets([rest, converted], axis=1)
+
+
+def _has_conversations(mixture: Data) -> bool:
+    if isinstance(mixture, Dataset):
+        return any(mixture.data[READ_FROM].unique().to_pylist())
+    return any(row[READ_FROM] for row in islice(undecoded(mixture), _SAMPLE))
 
 
 def _refuse_weight(name: str, row: Row, index: int) -> bool:

@@ -80,16 +80,15 @@ def _stored_call(call: dict[str, Any]) -> dict[str, Any]:
     return call
 
 
-def _stored_turn(turn: dict[str, Any]) -> str:
-    if turn.get("tool_calls"):
-        turn = turn | {"tool_calls": [_stored_call(call) for call in turn["tool_calls"]]}
-    return json.dumps(turn, default=_media_source)
+def with_exact_calls(turn: dict[str, Any]) -> dict[str, Any]:
+    calls = turn.get("tool_calls")
+    return turn | {"tool_calls": list(map(_stored_call, calls))} if calls and isinstance(calls, list) else turn
 
 
 def stored(value: Any, feature: Any) -> Any:
     """Encode a converted value for a column of the type `feature`."""
     if feature == datasets.List(Json()):
-        return [_stored_turn(turn) for turn in value]
+        return [json.dumps(with_exact_calls(turn), default=_media_source) for turn in value]
     is_text = feature in (Value("string"), Json())
     return json.dumps(value, ensure_ascii=False) if is_text and isinstance(value, list | dict) else value
 

@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypedDict, cast
 
+from .services import Turn, usual_tools, usual_turns
+
 
 class Message(TypedDict, total=False):
     """A turn. Any other key that a chat template reads goes along with it."""
@@ -14,11 +16,9 @@ class Message(TypedDict, total=False):
     tool_calls: list[dict[str, Any]]
 
 
-Turn = dict[str, Any]  # one that is still being read
-
 ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
-    "human": "user",
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython", "environment")},
+    **dict.fromkeys(["human", "prompter"], "user"),
     **dict.fromkeys(["gpt", "chatgpt", "bot", "model"], "assistant"),
     **dict.fromkeys(["observation", "function", "function_response", "tool_response"], "tool"),
     **dict.fromkeys(["function_call", "tool_call"], "function_call"),
@@ -44,6 +44,11 @@ def mark_of(message: Mapping[str, Any]) -> bool | None:
 
 def is_masked(message: Mapping[str, Any]) -> bool:
     return mark_of(message) is False
+
+
+def has_calls(message: Mapping[str, Any]) -> bool:
+    """Olmo's templates read the calls as text, from `function_calls`."""
+    return any(message.get(key) for key in ("tool_calls", "function_call", "function_calls"))
 
 
 def _settle_marks(message: dict[str, Any]) -> None:
@@ -130,10 +135,16 @@ def _joined(said: Turn, calling: Turn) -> Turn:
     return turn
 
 
+def _is_plain(turn: Any) -> bool:
+    return (
+        type(turn) is dict and len(turn) == 2 and type(turn.get("content")) is str and turn.get("role") in _PLAIN_ROLES
+    )
+
+
 def _turn(original: object, joins_text: bool) -> Turn:
     if not isinstance(original, dict) or not isinstance(original.get("role") or original.get("from"), str):
         raise ValueError(f'a turn must look like {{"role": "user", "content": "..."}}, not {str(original)[:60]!r}.')
-    if len(original) == 2 and type(original.get("content")) is str and original.get("role") in _PLAIN_ROLES:
+    if _is_plain(original):
         return original
     names = {"from": "role", "value": "content"}
     message: dict[Any, Any] = {names.get(key, key): value for key, value in original.items() if value is not None}
@@ -161,8 +172,11 @@ def read_turns(value: Any, role: str, joins_text: bool = False) -> list[Message]
     """
     if isinstance(value, str | int | float):
         return [{"role": role, "content": str(value)}]
+    given = value if isinstance(value, list) else [value]
+    if all(map(_is_plain, given)):
+        return list(given)
     turns: list[Turn] = []
-    for original in value if isinstance(value, list) else [value]:
+    for original in usual_turns(given, role):
         turn = _turn(original, joins_text)
         if turn["role"] == "function_call":
             turn = _calling_turn(turn)
@@ -188,8 +202,30 @@ def read_history(value: Any) -> list[Message]:
 def read_tools(value: Any) -> list[Any] | None:
     """Return the tools as chat templates expect them, with each function's schema under `function`."""
     tools = from_json(value, "`tools`") or []
+    if isinstance(tools, dict):  # Bedrock's `toolConfig` holds the list
+        tools = tools.get("tools") or ([] if "functionCallingConfig" in tools else [tools])
     tools = [from_json(tool, "`tools`") for tool in (tools if isinstance(tools, list) else [tools])]
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise ValueError('its `tools` must look like [{"name": "...", "parameters": {...}}]. Correct them.')
+    return [function for tool in tools for function in usual_tools(tool)] or None
+
+
+def fitted_to(template: str, turn: Message) -> Message:
+    """Respell a turn that a chat template would skip, or would put into tags that it has already, as Hermes' have."""
+    if turn["role"] == "developer" and "developer" not in template:
+        return turn | {"role": "system"}
+    if turn["role"] == "tool" and isinstance(turn.get("content"), str) and "<tool_response>" in template:
+        if tagged := re.fullmatch(r"\s*<tool_response>\s*(.*)</tool_response>\s*", turn["content"], re.DOTALL):
+            return turn | {"content": tagged[1].rstrip()}
+    return turn
+
+
+def lists_tools(turns: list[Message], tools: Any) -> bool:
+    """Whether the system prompt has all of `tools` between `<tools>` tags, as Hermes' has."""
+    system = text_of(turns[0]) if turns and turns[0]["role"] == "system" else ""
+    listed = system.partition("<tools>")[2].rpartition("</tools>")[0]
+    functions = [tool.get("function", tool) for tool in tools if isinstance(tool, dict)] if listed else []
+    return bool(functions) and all(str(function.get("name")) in listed for function in functions)
 
 
 def last_turn_of(turns: list[Message], role: str) -> int:

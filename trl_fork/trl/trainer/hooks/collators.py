@@ -12,6 +12,7 @@ from ...media import ROW_INDEX, Row, naming_row
 from ...media.rows import has_prefix_attention
 from ...rows import Renderer, Task
 from ...rows.collate import TRAINED, Batcher, joined
+from ...rows.reading.layouts import READ_FROM
 from ...rows.render import Encoded, Tokens
 from ...rows.screen import encode_rows
 
@@ -69,7 +70,7 @@ def picks_by_row(self: Collator, rows: list[Row]) -> Batch:
 
 @_replacing
 def collates_labels(self: Collator, rows: list[Row]) -> Batch:
-    if self.completion_only_loss and any(row.get("prompt") is None for row in rows):
+    if self.completion_only_loss and any(row.get("prompt") is None and READ_FROM not in row for row in rows):
         raise ValueError("The `completion_only_loss` argument is not supported for language modeling datasets.")
     trains_prompt = not self.completion_only_loss
     renderer = Renderer(self.processor, self.chat_template, trains_prompt, self.assistant_only_loss, beside_media=True)

@@ -14,10 +14,11 @@ from ...data_utils import extract_prompt, unpair_preference_dataset
 from ...escaping import warn
 from ...media import MEDIA_COLUMNS, ROW_INDEX, Row, first_media_row, has_media, refuse_media, undecoded, with_row_index
 from ...media.lockstep import keep_in_step
-from ...media.rows import has_prefix_attention, has_video
+from ...media.rows import CHAT_COLUMNS, has_prefix_attention, has_video
 from ...rows import Reader, Renderer, Task
 from ...rows.example import ANSWER_MEDIA_COLUMNS, COLUMNS
 from ...rows.prepared import Mode, Prepared, cut_at_end
+from ...rows.reading.layouts import READ_FROM
 from ...rows.reading.reader import Reading
 from ...rows.reading.storage import Data, column_names, is_readable
 from ...rows.screen import Screen
@@ -140,6 +141,9 @@ class RowHooks(Trainer):
                 f"{_PREFIX_ATTENTION} With the default collator, it sees each answer that it trains on. {_OWN_SUFFIX}"
             )
         self._is_vision_dataset = is_vision
+        if READ_FROM in row and self._surveyed and self._surveyed[1].layout and self._surveyed[1].layout.is_chat:
+            # The trainer asks one row whether the dataset has conversations
+            return {**row, **{name: [{"role": "user", "content": ""}] for name in CHAT_COLUMNS if name in row}}
         return row
 
     def _collated_columns(self) -> list[str]:

@@ -1,0 +1,99 @@
+import random
+import shutil
+
+import pytest
+from datasets import Dataset
+from peft import LoraConfig
+
+from tests.tiny_checkpoints import checkpoint
+from tests.trainers import build, trained_weights
+from trl import SFTConfig, TrlParser
+
+
+def rows_for(name, count=7):
+    answers = {"sft": {"completion": " yes"}, "grpo": {}, "rloo": {}}.get(name, {"chosen": " yes", "rejected": " no"})
+    return Dataset.from_list([{"prompt": f"Row {number}"} | answers for number in range(count)])
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path, seed):
+    rng, name = random.Random(seed), ["sft", "dpo", "reward", "kto", "grpo", "rloo"][seed % 6]
+    rows = rows_for(name, rng.choice([4, 6, 7]))
+    options = {
+        "output_dir": tmp_path,
+        "max_steps": 8,
+        "learning_rate": 1e-2,
+        "save_strategy": "steps",
+        "save_steps": 1,
+    }
+    options |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": rng.choice([1, 2])}
+    if seed % 3 == seed // 6:
+        rows = rows.to_iterable_dataset()
+        rows = rows.shuffle(seed=0, buffer_size=4) if name in ("sft", "dpo") else rows
+    if name in ("grpo", "rloo"):
+        options |= {"num_iterations": rng.choice([1, 2, 3]), "beta": 0.1}
+    is_lora = rng.random() < 0.3
+    if name not in ("sft", "reward") and not is_lora and rng.random() < 0.5:
+        options |= {"sync_ref_model": True, "ref_model_sync_steps": 2}
+
+    def run(**kwargs):
+        lora = {"peft_config": LoraConfig(lora_dropout=0.1)} if is_lora else {}
+        return trained_weights(build(name, rows, **options, **lora), **kwargs)
+
+    unbroken = run()
+    assert run(resume_from_checkpoint=str(tmp_path / f"checkpoint-{rng.randint(1, 7)}")).equal(unbroken)
+
+
+@pytest.fixture
+def options(tmp_path):
+    saving = {"output_dir": str(tmp_path / "out"), "save_strategy": "steps", "save_steps": 1}
+    return saving | {"max_steps": 3, "per_device_train_batch_size": 2, "learning_rate": 1e-2}
+
+
+@pytest.mark.parametrize("flags", [[], ["true"], ["{out}"]])
+def test_the_newest_whole_checkpoint_is_taken(tmp_path, options, caplog, flags):
+    unbroken = trained_weights(build("sft", rows_for("sft"), **options))
+    (tmp_path / "out/checkpoint-3/trainer_state.json").write_text('{"epoch": ')
+    flags = ["--resume_from_checkpoint", *(flag.format(out=tmp_path / "out") for flag in flags), "--bf16", "false"]
+    (args,) = TrlParser(SFTConfig).parse_args_and_config(flags)
+    trainer = build("sft", rows_for("sft"), **options)
+    assert trained_weights(trainer, resume_from_checkpoint=args.resume_from_checkpoint).equal(unbroken)
+    assert "checkpoint-3 was not written to its end" in caplog.text and "will not go on" not in caplog.text
+
+
+def test_no_checkpoint(options):
+    with pytest.raises(ValueError, match="No valid checkpoint found"):
+        build("sft", rows_for("sft"), **options).train(True)
+
+
+@pytest.mark.parametrize(
+    "rows, change, message",
+    [
+        (rows_for("sft").select([1, 0, 2, 3, 4, 5, 6]), {}, "has other rows or tokens"),
+        (rows_for("sft"), {"gradient_accumulation_steps": 2}, "`gradient_accumulation_steps` was 1 and is 2"),
+    ],
+)
+def test_another_run_gets_a_warning(options, caplog, rows, change, message):
+    build("sft", rows_for("sft"), **options).train()
+    build("sft", rows, **options | change | {"max_steps": 4}).train(True)
+    assert message in caplog.text
+
+
+@pytest.mark.parametrize(
+    "name, more", [("dpo", {}), ("dpo", {"precompute_ref_log_probs": True}), ("kto", {}), ("grpo", {"beta": 0.1})]
+)
+def test_a_reference_that_was_saved_over_is_refused(options, name, more):
+    folder = shutil.copytree(checkpoint(), options["output_dir"])
+    trainer = build(name, rows_for(name), folder, **options | more)
+    trainer.train()
+    assert build(name, rows_for(name), folder, **options | more).train(True).global_step == 3
+    trainer.save_model()
+    with pytest.raises(ValueError, match="had another reference model"):
+        build(name, rows_for(name), folder, **options | more).train(True)
+
+
+def test_a_checkpoint_with_no_note_of_its_run(tmp_path, options):
+    unbroken = trained_weights(build("dpo", rows_for("dpo"), **options))
+    (tmp_path / "out/checkpoint-1/run.json").unlink()
+    trainer = build("dpo", rows_for("dpo"), **options)
+    assert trained_weights(trainer, resume_from_checkpoint=tmp_path / "out/checkpoint-1").equal(unbroken)

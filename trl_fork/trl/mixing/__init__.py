@@ -1,0 +1,1 @@
+"""Train on several sources, each read in its own layout."""
