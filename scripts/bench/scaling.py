@@ -18,7 +18,9 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokeniz
 from tests.tiny_checkpoints import assistant, checkpoint, image, user
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from trl.data_files import load_data_file
-from trl.rows import read
+from trl.mixing.mixture import Mixture, mix
+from trl.mixing.sources import Entry, Loading
+from trl.rows import Reader, Task, read
 
 from .harness import SMOLLM, arguments, print_row, sampled_memory, timed
 
@@ -106,8 +108,25 @@ def files(folder: Path) -> None:
             print_row(suffix, count, seconds, seconds / plain, memory)
 
 
+def _mix(entries: list[Entry]) -> Mixture:
+    return mix(Loading(Reader(Task.SFT)).sources(entries))
+
+
+def mixtures(folder: Path) -> None:
+    print_row("files", "rows", "seconds", "MiB")
+    for count in (50, 500):
+        entries = []
+        for number in range(count):
+            path = folder / f"{count}_{number}.jsonl"
+            rows = (_alpaca, _rows)[number % 2](200)
+            path.write_text("".join(json.dumps(row | {"id": f"{count} {number}"}) + "\n" for row in rows))
+            entries.append(Entry(str(path)))
+        seconds, memory, mixture = _measured(partial(_mix, entries))
+        print_row(count, len(mixture.train), seconds, memory)
+
+
 def main() -> None:
-    benchmarks = {"labels": labels, "images": images, "files": files}
+    benchmarks = {"labels": labels, "images": images, "files": files, "mixtures": mixtures}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=list(benchmarks))
     benchmark = benchmarks[parser.parse_args().what]

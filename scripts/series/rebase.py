@@ -47,6 +47,14 @@ def _print_report(repo: Repo, state: State) -> dict[str, str]:
     return results
 
 
+def _print_changes(repo: Repo, results: dict[str, str]) -> None:
+    """Show how each patch that was not clean differs from what it was."""
+    old, new = history.by_subject(repo, "old-base", "old"), history.by_subject(repo)
+    for subject in (subject for subject, result in results.items() if result in ("merged", "conflicted")):
+        ranges = (f"{commit}^..{commit}" for commit in (old[subject], new[subject]))
+        print(repo.run("range-diff", "--no-color", "--creation-factor=999", *ranges), flush=True)
+
+
 def start(
     project: Project, version: str | None, wheel: Path | None, carry: list[str], dry_run: bool, test: bool
 ) -> None:
@@ -91,7 +99,7 @@ def resume(project: Project, test: bool) -> None:
             except SeriesError:
                 _print_report(repo, state)
                 raise
-        _print_report(repo, state)
+        _print_changes(repo, _print_report(repo, state))
         if problems := merge.undefined_names(repo):
             raise SeriesError("\n".join(["The series merged into broken code:", *problems, _MEND]))
         if test and state.run_tests:
@@ -112,10 +120,10 @@ def _fold_fixups(repo: Repo) -> None:
 def _test(project: Project, repo: Repo) -> None:
     require_pytest()
     # Tests whose patches were dropped by earlier rebases belong to no commit
-    for guard in (project.root / "tests").glob("test_*.py"):
-        if not (repo.path / "tests" / guard.name).exists():
+    for guard in (*project.root.glob("tests/test_*.py"), *project.root.glob("tests/fixes/test_*.py")):
+        if not (repo.path / guard.relative_to(project.root)).exists():
             shutil.copyfile(guard, repo.path / "tests" / f"guard_{guard.name}")
-    tests = sorted(str(path.relative_to(repo.path)) for path in (repo.path / "tests").glob("*test_*.py"))
+    tests = sorted(str(path.relative_to(repo.path)) for path in (repo.path / "tests").rglob("*test_*.py"))
     print("Running the tests...", flush=True)
     outcome = run_tests(repo.path, tests)
     if not outcome.passed:

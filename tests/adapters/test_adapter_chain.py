@@ -145,3 +145,11 @@ def test_an_adapter_folder_without_peft(first_stage, monkeypatch):
 def test_a_lora_on_embeddings_is_not_stacked(tmp_path):
     with pytest.raises(ValueError, match="embed_tokens` cannot be stacked"):
         trainer_for("SFT", adapter_folder(tmp_path, new_lora(target_modules=["embed_tokens"])), new_lora())
+
+
+def test_a_stacked_lora_hooks_each_weight_once():
+    earlier = trainer_for("SFT", checkpoint(), new_lora())
+    earlier.save_model()
+    trainer = trainer_for("SFT", earlier.args.output_dir, new_lora(), max_steps=3, torch_compile_backend="eager")
+    trainer.train()
+    assert max(len(weight._backward_hooks or ()) for weight in trainer.model.parameters()) == 1

@@ -104,6 +104,13 @@ def test_a_resumed_run_equals_an_unbroken_one(engine, task, has_images):
     assert_same_weights(run_anew(engine, task, has_images, resume=f"{whole['output']}/checkpoint-1"), whole)
 
 
+@pytest.mark.parametrize("engine", ["ddp", "zero3", "fsdp2"])
+def test_a_synced_reference_is_resumed(engine):
+    options = {"sync_ref_model": True, "ref_model_sync_steps": 1}
+    whole = run_anew(engine, "dpo", **options)
+    assert_same_weights(run_anew(engine, "dpo", resume=f"{whole['output']}/checkpoint-1", **options), whole)
+
+
 @pytest.mark.parametrize("task", ["sft", "dpo", "reward", "ppo"])
 def test_qlora(task):
     pytest.importorskip("bitsandbytes")

@@ -46,7 +46,9 @@ def test_a_conflict_is_resolved_once(fork):
 
     fork.series("rebase", fails=True)
     fork.write("trl_fork/rebase/trl/core.py", CORE.replace("x + x + 1", "2 * x"))
-    assert results(fork.series("rebase", "--continue")) == {DOUBLE: "conflicted", CLIP: "clean"}
+    output = fork.series("rebase", "--continue")
+    assert results(output) == {DOUBLE: "conflicted", CLIP: "clean"}
+    assert "--    return x + x + 1" in output and "+-    return 2 * x + 1" in output  # the difference of the patches
     resolved = fork.tracked()
     fork.series("check")
 
