@@ -238,7 +238,7 @@ def test_a_held_out_share_keeps_each_prompt_on_one_side(write, streaming):
         options = ["--dataset_name", write("a.jsonl", lines(rows)), "--dataset_streaming", streaming, "--seed", seed]
         script_args, args, _, mixture = parse(dpo, *options, "--test_split_size", "0.25")
         assert args.eval_strategy == "epoch"
-        return [list(dataset) for dataset in load_files(script_args, args, "dpo", mixture.test_split_size).values()]
+        return [list(dataset) for dataset in load_files(script_args, args, "dpo", mixture).values()]
 
     train, test = split("1")
     assert len(test) == 15 and sorted(train + test, key=lambda row: int(row["chosen"])) == rows

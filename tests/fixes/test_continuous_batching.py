@@ -16,7 +16,7 @@ def test_float32_weights_stay_float32(tmp_path, name):
         "trl-internal-testing/tiny-LlamaForCausalLM-3.2",
         reward_funcs=lambda completion_ids, **kwargs: [float(sum(ids) % 2) for ids in completion_ids],
         args=getattr(trl, f"{name}Config")(tmp_path, max_completion_length=4, **options),
-        train_dataset=Dataset.from_list([{"prompt": "Why?"}, {"prompt": "Who?"}]),
+        train_dataset=Dataset.from_list([{"prompt": "Why?"}, {"prompt": "Who?"}] * 2),
     )
     assert trainer.train().global_step == 2
     assert {weight.dtype for weight in trainer.model.parameters()} == {torch.float32}

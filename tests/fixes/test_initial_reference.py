@@ -35,7 +35,7 @@ def test_the_first_kl_is_zero(tmp_path, name):
         changed_model(),
         reward_funcs=lambda completions, **kwargs: [float(len(text)) for text in completions],
         args=getattr(trl, f"{name}Config")(tmp_path, beta=0.1, **options),
-        train_dataset=Dataset.from_list([{"prompt": "It is"}]),
+        train_dataset=Dataset.from_list([{"prompt": "It is"}] * 4),
     )
     trainer.train()
     assert trainer.state.log_history[0]["kl"] == pytest.approx(0, abs=1e-4)

@@ -24,3 +24,9 @@ def test_a_run_that_is_resumed_in_its_second_pass(tmp_path, name, is_stream):
     dataset = Dataset.from_list(rows).to_iterable_dataset() if is_stream else Dataset.from_list(rows)
     unbroken = weights(name, tmp_path, dataset, max_steps=9)
     assert weights(name, tmp_path, dataset, 6, max_steps=9).equal(unbroken)
+
+
+def test_a_run_that_has_ended_stays_as_it_is(tmp_path):
+    dataset = Dataset.from_list([{"text": f"Row {number}"} for number in range(8)])
+    unbroken = weights("SFT", tmp_path, dataset, max_steps=2)
+    assert weights("SFT", tmp_path, dataset, 2, max_steps=2).equal(unbroken)

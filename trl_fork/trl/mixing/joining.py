@@ -2,6 +2,7 @@
 
 import base64
 import json
+import pickle
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,9 @@ from ..rows import Reader, Task
 from ..rows.reading.layouts import READ_FROM
 from ..rows.reading.reader import Reading
 from ..rows.reading.storage import Data, column_names, map_rows, restored, with_exact_calls
+
+
+_PACKED = "trl_packed"
 
 
 def _mark(value: str, row: Row) -> Row:
@@ -62,12 +66,25 @@ def _encoded(names: list[str], features: Features | None, row: Row) -> Row:
     return {name: _as_json(row.get(name), name, features) for name in names}
 
 
+def _packed(names: list[str], features: Features | None, row: Row) -> Row:
+    return {_PACKED: pickle.dumps({name: restored(row.get(name), (features or {}).get(name)) for name in names})}
+
+
+def _unpacked(row: Row) -> Row:
+    return pickle.loads(row[_PACKED])
+
+
 def _interleaved(streams: list[Data]) -> Data:
-    """A stream's types may be unknown, so every column is JSON."""
+    """`datasets` interleaves only streams of one type, so each row goes through it in one piece."""
     names = list(dict.fromkeys(name for stream in streams for name in column_names(stream)))
-    features = Features(dict.fromkeys(names, Json()))
-    alike = [stream.map(partial(_encoded, names, stream.features), features=features) for stream in streams]
-    return datasets.interleave_datasets(alike, stopping_strategy="all_exhausted_without_replacement")
+    alike = []
+    for stream in streams:
+        pack = partial(_packed, names, stream.features)
+        alike.append(
+            stream.map(pack, remove_columns=column_names(stream), features=Features({_PACKED: Value("binary")}))
+        )
+    mixed = datasets.interleave_datasets(alike, stopping_strategy="all_exhausted_without_replacement")
+    return mixed.map(_unpacked, remove_columns=_PACKED)
 
 
 def joined(sources: list[Data]) -> Data:

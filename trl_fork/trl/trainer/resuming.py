@@ -33,7 +33,7 @@ def _data_digest(dataset: Any) -> str | None:
     names = [name for name in (_TOKEN_COLUMNS if has_tokens else _TEXT_COLUMNS) if name in dataset.column_names]
     rows = np.unique(np.linspace(0, len(dataset) - 1, _SAMPLED_ROWS).astype(int)).tolist()
     values = dataset.select_columns(names).with_format("arrow")[rows].to_pydict() if names else {}
-    return xxhash.xxh3_64_hexdigest(repr((len(dataset), values)))
+    return xxhash.xxh3_64_hexdigest(repr((len(dataset), values)).encode())
 
 
 def _weights_digest(model: torch.nn.Module) -> str:

@@ -59,7 +59,9 @@ class _Converter:
 def _is_simple(text: Dataset, layout: Layout) -> bool:
     """Whether Arrow alone can tell that there is nothing to convert."""
     allowed = (_SIMPLE_TURNS,) if layout.is_chat else (Value("string"), Value("large_string"))
-    kinds = [feature for name, feature in text.features.items() if (name, feature) != ("label", Value("bool"))]
+    if text.features.get("label", Value("bool")) != Value("bool"):
+        return False
+    kinds = [feature for name, feature in text.features.items() if name != "label"]
     if not set(text.column_names) <= set(layout.targets) or any(kind not in allowed for kind in kinds):
         return False
     if layout.is_chat and layout.prompt is None and layout.task is not Task.REWARD:  # each row must share a prompt
