@@ -8,7 +8,7 @@ import torch
 import transformers
 from datasets import Dataset
 
-from trl.data_files.splitting import hold_out
+from trl.mixing.splitting import hold_out
 from trl.rows import Reader
 
 from ..tiny_checkpoints import assistant, checkpoint, user
@@ -68,5 +68,5 @@ def test_implicit_pairs_of_one_prompt_stay_together(is_chat):
     ]
     trainer = build("dpo", rows, group_by_prefix=True)
     assert trainer._get_train_sampler().groups == [list(range(n, 12, 3)) for n in range(3)]
-    train, held = hold_out(Dataset.from_list(rows), 2, 0, Reader("dpo"))
+    ((train, held),) = hold_out([Dataset.from_list(rows)], 2, 0, Reader("dpo"))
     assert len(held) == 4 and set(train["n"]).isdisjoint(held["n"])

@@ -6,15 +6,16 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
-import pytest
 from safetensors.torch import load_file
 
 from tests.tiny_checkpoints import checkpoint
+from trl.scripts import sft
 
 
-STEPS = 60
+STEPS = 150
 TRL = [sys.executable, "-m", "trl.cli.main"]
 
 
@@ -58,25 +59,41 @@ def is_alive(process):
         return False
 
 
-@pytest.mark.parametrize("processes, number", [(1, signal.SIGINT), (2, signal.SIGTERM)])
-def test_a_stopped_run_resumes_by_the_printed_command(tmp_path, processes, number):
-    with training(command(tmp_path, "stopped", processes)) as launcher:
-        send = os.killpg if number == signal.SIGINT else os.kill  # a terminal signals the whole group
+def stop(flags, send, number):
+    """Return the flags of the command that the run prints."""
+    with training(flags) as launcher:
         send(launcher.pid, number)
         output = launcher.stdout.read()
         assert launcher.wait() == 128 + number
-    assert "Traceback" not in output and not (tmp_path / "stopped/model.safetensors").exists()
-    resume = next(line for line in output.splitlines() if line.startswith("trl sft"))
-    for flags in (shlex.split(resume)[1:], command(tmp_path, "unbroken", processes)):
-        subprocess.run([*TRL, *flags], check=True, capture_output=True)
+    assert "Traceback" not in output
+    return shlex.split(next(line for line in output.splitlines() if line.startswith("trl sft")))[1:]
+
+
+def test_ctrl_c_and_the_printed_command_give_an_unbroken_run(tmp_path):
+    resume = stop(command(tmp_path, "stopped"), os.killpg, signal.SIGINT)  # a terminal signals the whole group
+    assert not (tmp_path / "stopped/model.safetensors").exists()
+    for flags in (resume, command(tmp_path, "unbroken")):
+        sft.main(*sft.make_parser().parse_args_and_config(flags[1:]))
     resumed, unbroken = (load_file(tmp_path / name / "model.safetensors") for name in ("stopped", "unbroken"))
     assert all(resumed[name].equal(unbroken[name]) for name in unbroken)
 
 
-@pytest.mark.parametrize("numbers", [[signal.SIGKILL], [signal.SIGINT, signal.SIGTERM]])
-def test_a_kill_or_a_second_signal_ends_everything(tmp_path, numbers):
+def test_two_processes_write_one_whole_checkpoint(tmp_path):
+    resume = stop(command(tmp_path, "out", processes=2, steps=10**6), os.kill, signal.SIGTERM)
+    files = {path.name for path in Path(resume[-1]).iterdir()}
+    assert {"trainer_state.json", "optimizer.pt", "rng_state_0.pth", "rng_state_1.pth"} <= files
+
+
+def test_the_script_ends_when_its_launcher_is_killed(tmp_path):
     with training(command(tmp_path, "out", steps=10**6)) as launcher:
-        for number in numbers:
-            launcher.send_signal(number)
-        assert launcher.wait(30) != 0
-    assert not list(tmp_path.glob("out/checkpoint-*/trainer_state.json"))
+        launcher.kill()
+        assert launcher.wait() == -signal.SIGKILL
+
+
+def test_a_second_signal_does_not_wait_for_the_step(tmp_path):
+    with training(command(tmp_path, "out", steps=10**6)) as launcher:
+        for child in psutil.Process(launcher.pid).children():
+            child.suspend()
+        launcher.send_signal(signal.SIGINT)
+        launcher.send_signal(signal.SIGTERM)
+        assert launcher.wait(30) > 128

@@ -80,7 +80,13 @@ def test_another_run_gets_a_warning(options, caplog, rows, change, message):
 
 
 @pytest.mark.parametrize(
-    "name, more", [("dpo", {}), ("dpo", {"precompute_ref_log_probs": True}), ("kto", {}), ("grpo", {"beta": 0.1})]
+    "name, more",
+    [
+        ("dpo", {}),
+        ("dpo", {"precompute_ref_log_probs": True}),
+        ("kto", {}),
+        ("grpo", {"beta": 0.1, "reward_funcs": lambda prompts, **kwargs: list(range(len(prompts)))}),
+    ],
 )
 def test_a_reference_that_was_saved_over_is_refused(options, name, more):
     folder = shutil.copytree(checkpoint(), options["output_dir"])

@@ -38,9 +38,9 @@ def passes_signals_on(launch: Callable[..., int]) -> Callable[..., int]:
         received: list[int] = []
 
         def handle(number: int, frame: object) -> None:
-            if received or not _signal_children(number, recursive=False):
-                end_now(number)
             received.append(number)
+            if len(received) > 1 or not _signal_children(number, recursive=False):
+                end_now(number)
             logging.disable(logging.ERROR)  # torchrun would report the stop as a failure
 
         added = {LAUNCHER: str(os.getpid()), COMMAND: shlex.join(["trl", *context.argv])}

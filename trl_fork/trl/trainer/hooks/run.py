@@ -1,5 +1,6 @@
 """Have a trainer's run watched."""
 
+import weakref
 from typing import Any
 
 from transformers import Trainer
@@ -16,7 +17,8 @@ _OVERLAP_SECONDS = 1.0
 class RunHooks(Trainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._run_watch = RunWatch(self, self._first_findings, self._last_rollout)
+        weak = weakref.proxy(self)  # so that `del trainer` frees the model at once
+        self._run_watch = RunWatch(weak, lambda: weak._first_findings(), lambda: weak._last_rollout())
         if hasattr(self.args, "check_dataset_labels"):
             self.add_callback(self._run_watch)
 
