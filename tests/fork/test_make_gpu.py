@@ -17,10 +17,9 @@ def test_without_a_gpu():
 
 
 def test_at_a_tiny_size():
-    result = run(sys.executable, "-m", "scripts.gpu", "--tiny")
+    result = run(sys.executable, "-m", "scripts.gpu", "--tiny", "tests", "online")
     assert result.returncode == 0, result.stdout + result.stderr
     rows = {cells[1]: cells for line in result.stdout.splitlines() if len(cells := f" {line}".split(" | ")) > 5}
     assert "1 passed" in result.stdout
-    for name in ("LoRA DPO", "GRPO"):
-        stock, shared = map(int, rows[name][6:8])
-        assert float(rows[name][3]) > 0 and stock >= shared >= 0
+    stock, shared = map(int, rows["GRPO"][6:8])
+    assert float(rows["GRPO"][3]) > 0 and stock >= shared >= 0

@@ -61,7 +61,7 @@ def _values(source: Source) -> Iterator[tuple[int, Any, int]]:
         if text[position] == ("]" if open_array else "["):
             position, open_array = position + 1, 0 if open_array else line
             continue
-        end = None
+        end = -1
         try:
             value, end = _DECODER.raw_decode(text, position)
         except json.JSONDecodeError as error:
@@ -82,7 +82,7 @@ def _values(source: Source) -> Iterator[tuple[int, Any, int]]:
             raise source.error(line, f"this row nests past the limit of {MAX_DEPTH} levels. Flatten it.") from None
         except ValueError as error:
             source.bad[line] = str(error)
-        if end is None:
+        if end < 0:
             if open_array or limit > MAX_ROW or len(source.bad) > 10_000 > source.good:  # no next row can be found
                 raise source.error(line, source.bad[line])
             while (end := _NEXT_ROW.search(text, position).end()) == len(text) < position + 2 * limit:  # type: ignore[union-attr]

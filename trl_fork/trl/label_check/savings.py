@@ -15,7 +15,7 @@ def _shared(rows: list[Sequences], step_size: int) -> float:
     shared = 0
     for start in range(0, len(rows), step_size):
         sequences = sorted(chain.from_iterable(rows[start : start + step_size]))
-        shared += sum(len(os.path.commonprefix(pair)) for pair in pairwise(sequences))  # type: ignore[arg-type]
+        shared += sum(len(os.path.commonprefix(pair)) for pair in pairwise(sequences))
     return shared / max(sum(map(len, chain.from_iterable(rows))), 1)
 
 

@@ -87,7 +87,8 @@ def mix(sources: list[Source], test_size: float | None = None, seed: int = 42) -
         [(item, None) for item in whole] if test_size is None else hold_out(whole, test_size, seed, reader)
     )
 
-    lines, held_out, by_name = [], {}, {source.name: source for source in sources}
+    lines, by_name = [], {source.name: source for source in sources}
+    held_out: dict[str, Data] = {}
     for (name, reading), (train, test) in zip(readings.items(), parts, strict=True):
         size, skipped = by_name[name].size, by_name[name].skipped
         columns = reading.layout.columns if reading.layout else [reader.text_field if reading.has_text else "tokens"]
@@ -97,4 +98,4 @@ def mix(sources: list[Source], test_size: float | None = None, seed: int = 42) -
             key = SourceName(name)
             key.rows = len(test) if isinstance(test, Dataset) else sum(1 for _ in test)
             held_out[key] = test
-    return Mixture(joined([train for train, _ in parts if train is not None]), dict(held_out), _table(lines))
+    return Mixture(joined([train for train, _ in parts if train is not None]), held_out, _table(lines))

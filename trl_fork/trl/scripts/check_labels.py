@@ -96,7 +96,7 @@ def _parse(argv: list[str], task: str) -> Any:
     return *parser.parse_args_and_config(argv, return_remaining_strings=True), parser
 
 
-def _holds_pairs(script_args: _CheckArguments, args: SFTConfig, mixture: DatasetMixtureConfig) -> bool:
+def _holds_pairs(script_args: _CheckArguments, args: SFTConfig, mixture: Any) -> bool:
     name = script_args.dataset_name or ""
     if set(args.dataset_columns or ()) & {"chosen", "rejected"}:
         return True
@@ -111,7 +111,9 @@ def _holds_pairs(script_args: _CheckArguments, args: SFTConfig, mixture: Dataset
     split = first.split if mixture.datasets else script_args.dataset_train_split
     streaming = mixture.streaming or script_args.dataset_streaming
     dataset = load_dataset(first.path, first.name, first.data_dir, first.data_files, split, streaming=streaming)
-    row = next(iter(transform_dataset(dataset.take(1), transform, split) if transform else dataset), {})
+    row: dict[str, Any] = next(
+        iter(transform_dataset(dataset.take(1), transform, split) if transform else dataset), {}
+    )
     return any({*row, *(first.dataset_columns or ())}.issuperset(layout) for layout in known_layouts(Task.DPO))
 
 

@@ -177,9 +177,8 @@ def load_files(script_args: ScriptArguments, training_args: Any, task: str, mixt
     from ..rows import Reader, Task
     from ..rows.reading.transforms import transform_dataset
 
-    options = FileScriptArguments(
-        **{item.name: getattr(script_args, item.name, item.default) for item in fields(FileScriptArguments)}
-    )
+    names = {item.name for item in fields(FileScriptArguments)}
+    options = FileScriptArguments(**{name: value for name, value in vars(script_args).items() if name in names})
     transform = load_function(options.dataset_transform, "transform") if options.dataset_transform else None
     train, test = options.dataset_train_split, options.dataset_test_split
     if transform and not (mixture.datasets or _is_file(options.dataset_name)):

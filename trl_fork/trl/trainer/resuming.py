@@ -51,7 +51,7 @@ class ResumeHooks(Trainer):
 
     def _digest_reference(self) -> dict[str, str]:
         """The key says how the weights are held, since only those that are held alike can be compared."""
-        has_reference = hasattr(self, "ref_model") and getattr(self, "beta", 0) and not is_peft_model(self.model)
+        has_reference = hasattr(self, "ref_model") and getattr(self, "beta", 0) != 0 and not is_peft_model(self.model)
         if not has_reference or getattr(self.args, "sync_ref_model", False):
             return {}
         model = self.model if self.ref_model is None else self.ref_model
@@ -98,7 +98,7 @@ class ResumeHooks(Trainer):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if self._reference_digest is None:
             self._reference_digest = self._digest_reference()
-        vars(self).pop("_data_digest", None)
+        self.__dict__.pop("_data_digest", None)
         if resume_from_checkpoint:
             resume_from_checkpoint = find_checkpoint(resume_from_checkpoint, self.args.output_dir)
             self._compare_with(Path(resume_from_checkpoint))

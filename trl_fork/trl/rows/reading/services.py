@@ -8,8 +8,8 @@ from typing import Any
 Turn = dict[str, Any]
 
 _TEXTS = ("input_text", "output_text")
-_KINDS = (*_TEXTS, "refusal", "input_image", "input_file", "document", "tool_use", "tool_result")
-_KINDS += ("thinking", "redacted_thinking")
+_THOUGHTS = ("thinking", "redacted_thinking")
+_KINDS = (*_TEXTS, *_THOUGHTS, "refusal", "input_image", "input_file", "document", "tool_use", "tool_result")
 _CALLS = ("tool_use", "toolUse", "functionCall", "function_call")
 _RESULTS = ("tool_result", "toolResult", "functionResponse", "function_response")
 _FILES = ("image", "video", "fileData", "file_data", "inlineData", "inline_data")

@@ -21,7 +21,7 @@ def transformed(function: Any, row: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _of_batch(function: Any, name: str, batch: Row, indices: list[int]) -> dict[str, list[Any]]:
-    rows = []
+    rows: list[Row] = []
     for row, index in zip(rows_of(batch), indices, strict=True):
         with naming_row(index, name):
             rows += filter(None, [transformed(function, dict(row))])
