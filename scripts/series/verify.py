@@ -20,6 +20,8 @@ def _counts(failure: str, patch: Patch) -> bool:
     if match is None or "'NoneType' object" in failure:
         return True
     name = match[1]
+    if re.search(rf"\bAdd {name}\b", patch.subject):  # it may do so through a base class, and so not spell it
+        return True
     code = [part for part in patch.diff.split("\ndiff --git a/")[1:] if not part.startswith(tuple(_tests(patch)))]
     if any(name in re.split(r"[/.]", part.split(" ")[0]) and "\nnew file mode" in part for part in code):
         return True

@@ -12,6 +12,12 @@ def test_verify_proves_a_sound_series(fork):
     assert fork.series("verify").count("proved      000") == 3
 
 
+def test_verify_takes_an_added_option_from_the_subject(fork):
+    fork.edit(CORE, "def unrelated():", "def unrelated(**options):")
+    fork.add_patch("Add loud to unrelated", "option", "core.unrelated(loud=True)")
+    assert "proved      0003" in fork.series("verify", "3")
+
+
 @pytest.mark.parametrize(
     "new, assertion, cause",
     [
