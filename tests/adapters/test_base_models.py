@@ -10,7 +10,9 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.tiny_checkpoints import EOS, assistant, checkpoint, load, logged, user
+from tests.tiny_families import merging_tokenizer, template
 from tests.trainers import build
+from trl import get_training_chat_template
 from trl.cli import main
 
 
@@ -261,3 +263,15 @@ def test_a_reward_model_is_saved_with_the_template_that_it_trained_with():
         row["prompt"] + row["chosen"], return_dict=False
     )
     assert ids == trainer.train_dataset[0]["chosen_ids"] and "Well." in trainer.processing_class.decode(ids)
+
+
+def test_the_remedy_for_a_template_without_a_stop_token_works_in_dpo():
+    tokenizer = merging_tokenizer(template("glm4moe"), "<|endoftext|>")
+
+    def findings():
+        return build("dpo", [PAIR] * 2, checkpoint(vocab_size=512), processing_class=tokenizer).check_labels().findings
+
+    (finding,) = findings()
+    assert finding.code == "eos_not_trained" and "trl.get_training_chat_template(tokenizer)" in finding.message
+    tokenizer.chat_template = get_training_chat_template(tokenizer)
+    assert findings() == []

@@ -74,7 +74,8 @@ def answering(**turn):
 def test_what_a_row_says_is_found_or_named(trainer, name, change, code):
     change = {"chosen" if key == "completion" and trainer != "SFT" else key: value for key, value in change.items()}
     rows = [ROWS[trainer] | dict.fromkeys(change.keys() - ROWS[trainer].keys()), ROWS[trainer] | change]
-    assert found(trainer_for(trainer, rows, merging_tokenizer(template(name)))) == ({code: [1]} if code else {})
+    tokenizer = merging_tokenizer(template(name), "<|eot_id|>" if name == "llama3_1" else "<|im_end|>")
+    assert found(trainer_for(trainer, rows, tokenizer)) == ({code: [1]} if code else {})
 
 
 def test_a_collator_that_drops_the_pixels():
@@ -163,14 +164,6 @@ def test_neither_a_stateful_collator_nor_a_one_shot_stream_is_disturbed(stream):
         return seen, trainer.model.lm_head.weight.tolist()
 
     assert seen_in_training() == seen_in_training(check_dataset_labels=False)
-
-
-def test_the_remedy_for_a_template_without_a_stop_token_works_in_dpo():
-    tokenizer = merging_tokenizer(template("glm4moe"), "<|endoftext|>")
-    (finding,) = trainer_for("DPO", [PAIR] * 2, tokenizer).check_labels().findings
-    assert finding.code == "eos_not_trained" and "trl.get_training_chat_template(tokenizer)" in finding.message
-    tokenizer.chat_template = trl.get_training_chat_template(tokenizer)
-    assert found(trainer_for("DPO", [PAIR] * 2, tokenizer)) == {}
 
 
 @pytest.mark.skipif(TRANSFORMERS_4, reason="The checkpoints are built with the classes of transformers 5")

@@ -7,9 +7,8 @@ import pytest
 import torch
 from datasets import Dataset
 
-from tests.tiny_checkpoints import IMAGE, assistant, chat_prompt, checkpoint, image, load, token_logps, user
+from tests.tiny_checkpoints import IMAGE, chat_prompt, checkpoint, image, load, token_logps, user
 from tests.trainers import build
-from trl.scripts import grpo
 
 
 ONLINE = pytest.mark.parametrize("name", ["grpo", "rloo"])
@@ -153,26 +152,3 @@ def test_media_that_would_not_be_seen(name):
             checkpoint("qwen2_vl"),
             use_vllm=True,
         )
-
-
-def test_verls_parquet_and_a_reward_in_a_file(tmp_path):
-    row = {"prompt": user("<image>What?"), "images": [png(image())], "reward_model": {"ground_truth": "7"}}
-    Dataset.from_list([row, row | {"prompt": user("<image>Why?") + assistant("So.") + user("And?")}]).to_parquet(
-        tmp_path / "a.parquet"
-    )
-    (tmp_path / "mine.py").write_text(
-        "def truth(prompts, reward_model, **_):\n"
-        "    assert all(prompt[0]['content'][0]['type'] == 'image' for prompt in prompts)\n"
-        "    return [float(item['ground_truth']) for item in reward_model]\n"
-    )
-    config = load("qwen2_vl")[0].config
-    flags = f"--model_name_or_path {checkpoint('qwen2_vl')} --dataset_name {tmp_path}/a.parquet --output_dir {tmp_path}/out"
-    flags += (
-        f" --reward_funcs {tmp_path}/mine.py:truth --max_steps 1 --num_generations 2 --per_device_train_batch_size 4"
-    )
-    flags += f' --max_completion_length 2 --generation_kwargs {{"suppress_tokens":[{config.image_token_id},{config.video_token_id}]}}'
-    grpo.main(
-        *grpo.make_parser().parse_args_and_config(f"{flags} --bf16 false --report_to none --logging_steps 1".split())
-    )
-    state = json.loads((tmp_path / "out/checkpoint-1/trainer_state.json").read_text())
-    assert state["log_history"][0]["reward"] == 7

@@ -1,13 +1,15 @@
 import json
 
 import pytest
+from datasets import Dataset
 from transformers import AutoModelForCausalLM
 
 from tests.data_files import test_data_files
 from tests.data_files.test_data_files import JSONL, ROWS, table
-from tests.tiny_checkpoints import EOS, checkpoint, load, text_logp
+from tests.rows.test_online_prompts import png
+from tests.tiny_checkpoints import EOS, assistant, checkpoint, image, load, text_logp, user
 from trl.cli import main
-from trl.scripts import dpo, sft
+from trl.scripts import dpo, grpo, sft
 
 
 write = test_data_files.write
@@ -74,3 +76,26 @@ def test_the_command_exits_with_the_message_alone(write, capfd):
         main(["sft", "--use_cpu", "--model_name_or_path", checkpoint(), "--dataset_name", write("a.jsonl", "{")])
     error = capfd.readouterr().err
     assert stopped.value.code == 1 and "a.jsonl, line 1" in error and "Traceback" not in error
+
+
+def test_verls_parquet_and_a_reward_in_a_file(tmp_path):
+    row = {"prompt": user("<image>What?"), "images": [png(image())], "reward_model": {"ground_truth": "7"}}
+    Dataset.from_list([row, row | {"prompt": user("<image>Why?") + assistant("So.") + user("And?")}]).to_parquet(
+        tmp_path / "a.parquet"
+    )
+    (tmp_path / "mine.py").write_text(
+        "def truth(prompts, reward_model, **_):\n"
+        "    assert all(prompt[0]['content'][0]['type'] == 'image' for prompt in prompts)\n"
+        "    return [float(item['ground_truth']) for item in reward_model]\n"
+    )
+    config = load("qwen2_vl")[0].config
+    flags = f"--model_name_or_path {checkpoint('qwen2_vl')} --dataset_name {tmp_path}/a.parquet --output_dir {tmp_path}/out"
+    flags += (
+        f" --reward_funcs {tmp_path}/mine.py:truth --max_steps 1 --num_generations 2 --per_device_train_batch_size 4"
+    )
+    flags += f' --max_completion_length 2 --generation_kwargs {{"suppress_tokens":[{config.image_token_id},{config.video_token_id}]}}'
+    grpo.main(
+        *grpo.make_parser().parse_args_and_config(f"{flags} --bf16 false --report_to none --logging_steps 1".split())
+    )
+    state = json.loads((tmp_path / "out/checkpoint-1/trainer_state.json").read_text())
+    assert state["log_history"][0]["reward"] == 7

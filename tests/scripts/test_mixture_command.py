@@ -35,7 +35,7 @@ def test_one_config_trains_on_three_files_and_reports_each(tmp_path, capsys):
     faq = {"path": "faq.csv", "dataset_columns": {"question": "q", "answer": "a"}}
     config = {"datasets": [{"path": "alpaca.json"}, {"path": "agent.jsonl", "max_rows": 10}, faq]}
     config |= {"test_split_size": 0.2, "skip_bad_rows": True, "model_name_or_path": checkpoint(), "max_steps": 1}
-    (tmp_path / "mix.yaml").write_text(yaml.dump(config | {"accept_label_findings": ["content_lost"]}))
+    (tmp_path / "mix.yaml").write_text(yaml.dump(config))
     sft.main(*parse("--config", "mix.yaml", "--load_best_model_at_end"))
     log = json.loads((tmp_path / "out/checkpoint-1/trainer_state.json").read_text())["log_history"]
     assert {"eval_alpaca_loss", "eval_agent_loss", "eval_faq_loss", "eval_loss"} <= {
