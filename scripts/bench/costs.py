@@ -41,8 +41,10 @@ def keys() -> None:
     for name, copies in {"bounded": 4, "all keys at once": 1000}.items():
         args = SFTConfig(**arguments(prefix_sharing=True, gradient_checkpointing=False))
         backbone = SFTTrainer(checkpoint(**sizes), args, train_dataset=rows).model.model
+        ids = ids.to(backbone.device)
         with patch("trl.prefix_sharing.chains._MOST_COPIES", copies), MEASURES["profile"]() as measured:
-            backbone(input_ids=ids.to(backbone.device), use_cache=False).last_hidden_state.sum().backward()
+            output = backbone(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+            output.last_hidden_state.sum().backward()
         print_row(name, f"{measured[0]:,.0f} MiB")
 
 
