@@ -140,7 +140,9 @@ def _shares(result: Result) -> str:
     return ", ".join(f"{share:.0%}" for share in result.shares.values())
 
 
-def run(names: list[str], model: str, scale: float, repeats: int, rival: Path | None = None) -> None:
+def run(
+    names: list[str], model: str, scale: float, repeats: int, rival: Path | None = None, profile: bool = True
+) -> None:
     """Print the table. Stock trl has no PPO, so there the fork without sharing stands in for it."""
     header = [
         "Case",
@@ -164,14 +166,14 @@ def run(names: list[str], model: str, scale: float, repeats: int, rival: Path | 
                 "shared": stack.enter_context(Side(None, **options)),
                 "unchecked": stack.enter_context(Side(None, **options, gradient_checkpointing=False)),
             }
-            results = list(compare(sides, partial(build, case, model), repeats).values())
+            results = list(compare(sides, partial(build, case, model), repeats, profile).values())
         stock, shared, unchecked = results
         against = ""
         if rival and case.lora and case.turns == 1:
             seconds = swift.step_seconds(rival, _rows(case), case.batch, case.accumulation, repeats)
             against = f"{seconds / shared.seconds:.2f}"
         speeds = stock.seconds / shared.seconds, case.ideal, stock.seconds / unchecked.seconds
-        memory = [round(result.memory) for result in results]
+        memory = [round(result.memory) if profile else "" for result in results]
         print_row(name, stock.seconds, *speeds, *memory, _shares(stock), _shares(shared), against)
 
 
@@ -182,8 +184,9 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies every length")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--swift", type=Path, help="ms-swift's `swift` command, to time LoRA SFT and DPO with it too")
+    parser.add_argument("--time-only", action="store_true", help="skip the profile, which takes much memory")
     options = parser.parse_args()
-    run(options.cases, options.model, options.scale, options.repeats, options.swift)
+    run(options.cases, options.model, options.scale, options.repeats, options.swift, not options.time_only)
 
 
 if __name__ == "__main__":
