@@ -164,16 +164,17 @@ def run(
             sides = {
                 "stock": stack.enter_context(Side(None if is_ppo else Project().pin().release)),
                 "shared": stack.enter_context(Side(None, **options)),
-                "unchecked": stack.enter_context(Side(None, **options, gradient_checkpointing=False)),
             }
-            results = list(compare(sides, partial(build, case, model), repeats, profile).values())
-        stock, shared, unchecked = results
+            if not is_ppo:  # three policies and critics, with their optimizers, need more than 20 GB
+                sides["unchecked"] = stack.enter_context(Side(None, **options, gradient_checkpointing=False))
+            results = compare(sides, partial(build, case, model), repeats, profile)
+        stock, shared, unchecked = results["stock"], results["shared"], results.get("unchecked")
         against = ""
         if rival and case.lora and case.turns == 1:
             seconds = swift.step_seconds(rival, _rows(case), case.batch, case.accumulation, repeats)
             against = f"{seconds / shared.seconds:.2f}"
-        speeds = stock.seconds / shared.seconds, case.ideal, stock.seconds / unchecked.seconds
-        memory = [round(result.memory) if profile else "" for result in results]
+        speeds = stock.seconds / shared.seconds, case.ideal, stock.seconds / unchecked.seconds if unchecked else ""
+        memory = [round(result.memory) if profile and result else "" for result in (stock, shared, unchecked)]
         print_row(name, stock.seconds, *speeds, *memory, _shares(stock), _shares(shared), against)
 
 
