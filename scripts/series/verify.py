@@ -19,6 +19,8 @@ def _counts(failure: str, patch: Patch) -> bool:
     match = _MISSING.search(failure)
     if match is None or "'NoneType' object" in failure:
         return True
+    if match[0] in patch.message.body:  # it is the crash that the patch sets out to fix
+        return True
     name = match[1]
     if re.search(rf"\bAdd {name}\b", patch.subject):  # it may do so through a base class, and so not spell it
         return True

@@ -18,6 +18,12 @@ def test_verify_takes_an_added_option_from_the_subject(fork):
     assert "proved      0003" in fork.series("verify", "3")
 
 
+def test_verify_counts_a_crash_that_the_message_quotes(fork):
+    fork.edit(CORE, 'return "one"', "return range(1)")
+    fork.add_patch("Return a range\n\nIt raised: has no attribute 'stop'", "crash", "core.unrelated().stop == 1")
+    assert "proved      0003" in fork.series("verify", "3")
+
+
 @pytest.mark.parametrize(
     "new, assertion, cause",
     [
