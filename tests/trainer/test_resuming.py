@@ -79,6 +79,17 @@ def test_another_run_gets_a_warning(options, caplog, rows, change, message):
     assert message in caplog.text
 
 
+@pytest.mark.parametrize("step, is_skipped", [(1, False), (2, True)])
+def test_a_skipped_evaluation_gets_a_warning(options, caplog, step, is_skipped):
+    rows = rows_for("sft", 4)
+    options |= {"eval_strategy": "epoch", "eval_dataset": rows}
+    build("sft", rows, **options).train()
+    trainer = build("sft", rows, **options)
+    trainer.train(f"{options['output_dir']}/checkpoint-{step}")
+    assert (2 not in [log["step"] for log in trainer.state.log_history if "eval_loss" in log]) == is_skipped
+    assert ("which this run skips" in caplog.text) == is_skipped
+
+
 @pytest.mark.parametrize(
     "name, more",
     [

@@ -72,6 +72,12 @@ class ResumeHooks(Trainer):
             logger.warning(f"{folder} has only the model, so the optimizer and the learning rate start anew.")
         if not (folder / _FILE).exists():
             return
+        state = json.loads((folder / "trainer_state.json").read_bytes())
+        if self.args.eval_strategy == "epoch" and self.args.save_strategy == "steps" and state["epoch"] % 1 == 0:
+            logger.warning(
+                f"{folder} was written just before its epoch's evaluation, which this run skips. So dropout and sampling "
+                'may differ from an unbroken run. To avoid that, use `save_strategy="epoch"` or `eval_strategy="steps"`.'
+            )
         then = json.loads((folder / _FILE).read_bytes())
         if any(
             then["reference"].get(form, digest) != digest for form, digest in (self._reference_digest or {}).items()
