@@ -12,7 +12,7 @@ from scripts.series import SeriesError, package, vendor  # noqa: E402
 from scripts.series.project import Project  # noqa: E402
 
 
-REQUIRES = ["chardet>=7.7", "openpyxl>=3.1"]
+REQUIRES = ["chardet>=7.7", "openpyxl>=3.1", "scipy>=1.11"]
 EXTRAS = {"generation-metrics": ["sacrebleu>=2.4", "rouge-score>=0.1.2"], "video": ["av>=14.2"]}
 
 project = Project()

@@ -26,3 +26,26 @@ def test_merging_what_cannot_be_merged(tmp_path, capsys):
     for folder, cause in ((checkpoint(), "holds no adapter"), (virtual, "holds virtual tokens")):
         assert main(["merge", "--model_name_or_path", folder, "--output_dir", str(tmp_path / "merged")]) == 1
         assert cause in capsys.readouterr().err
+
+
+def test_a_half_precision_base_is_rounded_once_and_the_difference_is_of_what_was_written(tmp_path, capsys):
+    AutoModelForCausalLM.from_pretrained(checkpoint(), dtype=torch.bfloat16).save_pretrained(tmp_path / "base")
+    base = AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=torch.float32)
+    adapter = peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)).eval()
+    adapter.save_pretrained(tmp_path / "adapter")
+    held = []
+    hook = torch.nn.modules.module.register_module_forward_hook(
+        lambda module, *_: held.append(
+            sum(p.dtype == torch.float32 for p in module.parameters()) if hasattr(module, "lm_head") else 0
+        )
+    )
+    with hook:
+        assert main(["merge", "--model_name_or_path", f"{tmp_path}/adapter", "--output_dir", f"{tmp_path}/out"]) == 0
+    assert max(held) == sum("lora_" in name for name, _ in adapter.named_parameters())
+
+    ids = torch.linspace(0, base.config.vocab_size - 1, 12).long()[None]
+    written = AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype=torch.float32)
+    difference = (written(ids).logits - adapter(ids).logits).abs().max()
+    assert f"in bfloat16, its logits differ from the adapter's by up to {difference:.2g}." in capsys.readouterr().out
+    for name, weight in adapter.merge_and_unload().state_dict().items():
+        assert written.state_dict()[name].equal(weight.bfloat16().float())

@@ -5,12 +5,13 @@ import json
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from tests.tiny_checkpoints import EOS, assistant, chat_prompt, checkpoint, load, text_logp, user
 from tests.trainers import build
 from trl.cli import main
-from trl.evaluation.scores import Score, difference
+from trl.scripts import sft
+from trl.scripts.file_arguments import load_splits
 
 
 peft = pytest.importorskip("peft")
@@ -63,8 +64,8 @@ def test_an_adapter_against_its_baseline_with_the_stops_that_were_saved(tmp_path
     )
     trainer.train(), trainer.save_model()
     summary, _ = evaluate(tmp_path, rows, "--baseline", checkpoint(), model=trainer.args.output_dir)
-    assert summary["difference"]["exact_match"] == {"value": 1, "low": 1, "high": 1}
-    assert summary["difference"]["loss"]["high"] < 0 and "+1.000 to +1.000" in capsys.readouterr().out
+    assert summary["difference"]["exact_match"]["value"] == 1 and summary["difference"]["loss"]["high"] < 0
+    assert "(may be noise)" in capsys.readouterr().out.partition("exact_match")[2]  # three rows prove nothing
     trainer.model.generation_config.eos_token_id = [0]
     trainer.save_model()
     assert evaluate(tmp_path, rows, model=trainer.args.output_dir)[0]["metrics"]["never_stopped"] == 1
@@ -112,17 +113,118 @@ def test_prompts(tmp_path):
     assert list(evaluate(tmp_path, [{"messages": user("Why?")}])[0]["metrics"]) == ["never_stopped", "length"]
 
 
-def test_the_interval_covers_noise():
-    rng = np.random.default_rng(0)
-    gaps = [difference(*(Score.of(rng.normal(size=60).tolist()) for _ in range(2))) for _ in range(40)]
-    assert sum(gap["low"] < 0 < gap["high"] for gap in gaps) >= 35
-    assert np.mean([gap["high"] - gap["low"] for gap in gaps]) == pytest.approx(2 * 1.96 * (2 / 60) ** 0.5, rel=0.1)
+def test_the_data_options_of_training_and_its_config(tmp_path):
+    (tmp_path / "mine.py").write_text("def shout(row):\n    return row | {'text': row['text'].upper()}\n")
+    config = {"dataset_columns": {"question": "text", "answer": "topic"}, "learning_rate": 0.1, "use_peft": True}
+    config |= {"system_prompt": "Be brief.", "dataset_transform": f"{tmp_path}/mine.py:shout", "stratify_by": "topic"}
+    (tmp_path / "run.yaml").write_text(json.dumps(config | {"max_rows": 8, "test_split_size": 2}))
+    rows = [{"id": number, "text": f"q{number}", "topic": "ab"[number // 6], "length": "x"} for number in range(12)]
+    summary, lines = evaluate(tmp_path, rows, "--config", tmp_path / "run.yaml", "--skip_loss")
+    flags = ["--config", f"{tmp_path}/run.yaml", "--dataset_name", f"{tmp_path}/rows.jsonl", "--bf16", "false"]
+    options, args, _, mixture = sft.make_parser().parse_args_and_config(flags)
+    assert [line["id"] for line in lines] == load_splits(options, args, mixture, "sft")[1]["id"][:]
+    assert [(line["topic"], line["row_length"]) for line in lines] == [("a", "x"), ("b", "x")]
+    assert lines[0]["prompt"] == f"<|im_start|>system\nBe brief.{EOS}\n" + chat_prompt(f"Q{lines[0]['id']}")
+    assert "loss" not in summary["metrics"]
+    (tmp_path / "run.yaml").write_text("max_row: 3")
+    with pytest.raises(SystemExit, match="Did you mean --max_rows"):
+        evaluate(tmp_path, rows, "--config", tmp_path / "run.yaml")
+
+
+def test_a_dataset_is_scored_on_its_test_split(tmp_path):
+    (tmp_path / "hub").mkdir()
+    for split in ("train", "test"):
+        (tmp_path / f"hub/{split}.jsonl").write_text(json.dumps({"question": "Why?", "answer": split}))
+    assert evaluate(tmp_path, [], "--dataset_name", tmp_path / "hub")[1][0]["reference"] == "test"
+
+
+def test_a_metric_is_of_the_whole_set(tmp_path, monkeypatch):
+    sacrebleu = pytest.importorskip("sacrebleu")
+    (tmp_path / "balanced.py").write_text(
+        "def recall(predictions, references):\n"
+        "    hits = [[p == r for p, r in zip(predictions, references) if r == name] for name in set(references)]\n"
+        "    return sum(sum(own) / len(own) for own in hits) / len(hits)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    rows = [{"question": "Why?", "answer": greedy("Why?")}] * 9 + [{"question": "So?", "answer": "a long other one"}]
+    summary, lines = evaluate(tmp_path, rows, "--generation_metrics", "chrf", "balanced.recall")
+    corpus = sacrebleu.corpus_chrf([line["prediction"] for line in lines], [[row["answer"] for row in rows]])
+    assert summary["metrics"]["chrf"] == pytest.approx(corpus.score) and summary["metrics"]["recall"] == 0.5
+    assert summary["intervals"]["recall"]["low"] < 0.5 < summary["intervals"]["recall"]["high"]
+
+
+def test_a_baselines_saved_rows_give_what_the_model_gives(tmp_path, capsys):
+    rows = [{"question": question, "answer": "An oak."[at:]} for at, question in enumerate(QUESTIONS)]
+    other = checkpoint(hidden_size=16)
+    expected, _ = evaluate(tmp_path, rows, "--baseline", other)
+    evaluate(tmp_path, rows, model=other)
+    assert not (tmp_path / "out/baseline_rows.jsonl").exists()
+    saved = (tmp_path / "out").rename(tmp_path / "saved")
+    assert evaluate(tmp_path, rows, "--baseline", saved)[0] == expected
+    assert evaluate(tmp_path, rows[::-1], "--baseline", saved) == 1 and "other `data`" in capsys.readouterr().err
+
+    summary = json.loads((saved / "metrics.json").read_text())  # as the third release wrote them
+    (saved / "metrics.json").write_text(
+        json.dumps({key: summary[key] for key in ("model", "dataset", "rows", "metrics")})
+    )
+    keys = ("row", "prompt", "prediction", "reference", "loss", "never_stopped", "length", "exact_match")
+    lines = map(json.loads, (saved / "rows.jsonl").read_bytes().splitlines())
+    (saved / "rows.jsonl").write_text("\n".join(json.dumps({key: line[key] for key in keys}) for line in lines))
+    del expected["difference"]["loss"]
+    assert evaluate(tmp_path, rows, "--baseline", saved)[0]["difference"] == expected["difference"]
+
+
+def test_another_tokenizer_is_compared_per_byte(tmp_path, caplog):
+    model, tokenizer = load()
+    tokenizer.add_tokens(["An oak"])
+    model.resize_token_embeddings(len(tokenizer))
+    model.save_pretrained(tmp_path / "other"), tokenizer.save_pretrained(tmp_path / "other")
+    summary, _ = evaluate(
+        tmp_path, [{"question": q, "answer": "An oak é"} for q in QUESTIONS], "--baseline", tmp_path / "other"
+    )
+    for scores, pair in ((summary, load()), (summary["baseline"], (model, tokenizer))):
+        nats = -sum(text_logp(*pair, chat_prompt(question), f"An oak é{EOS}\n") for question in QUESTIONS)
+        assert scores["metrics"]["loss_per_byte"] == pytest.approx(nats / 27, rel=1e-4)
+    assert not {"loss", "length"} & summary["difference"].keys() and "different tokenizers" in caplog.text
+
+
+def test_pairs_against_a_reference_with_a_tie_and_nan(tmp_path, caplog):
+    pairs = [("Yes, it is.", "No."), ("Oak", "A moss, I think."), ("Fern", "Bb"), ("A", "A")]
+    rows = [{"question": "Why?", "chosen": chosen, "rejected": rejected} for chosen, rejected in pairs]
+    summary, _ = evaluate(tmp_path, rows, "--baseline", checkpoint(hidden_size=16))
+
+    def reward(answer):
+        policy, reference = (
+            text_logp(*pair, chat_prompt("Why?"), f"{answer}{EOS}\n") for pair in (load(), load(hidden_size=16))
+        )
+        return policy - reference
+
+    wins = sum(reward(chosen) > reward(rejected) for chosen, rejected in pairs)
+    assert summary["metrics"]["dpo_accuracy"] == (wins + 0.5) / 4 and "tie in 1 row (3)" in caplog.text
+    broken = AutoModelForCausalLM.from_pretrained(checkpoint())
+    broken.model.embed_tokens.weight.data[load()[1].convert_tokens_to_ids("F")] = torch.nan
+    broken.save_pretrained(tmp_path / "broken"), load()[1].save_pretrained(tmp_path / "broken")
+    _, lines = evaluate(tmp_path, rows, "--per_device_eval_batch_size", 1, model=str(tmp_path / "broken"))
+    assert lines[2]["accuracy"] is None and "NaN in 1 row (2)" in caplog.text
+
+
+def test_an_answer_that_is_labelled_false_is_no_reference(tmp_path, caplog):
+    rows = [{"question": "Why?", "answer": "So.", "label": label} for label in (True, False, True)]
+    assert [line["row"] for line in evaluate(tmp_path, rows)[1]] == [0, 2] and "1 row (1) whose label" in caplog.text
+
+
+def test_a_row_past_the_models_positions(tmp_path, capsys):
+    rows = [{"question": question, "answer": "So."} for question in ("Why?", "Why? " * 9)]
+    assert evaluate(tmp_path, rows, model=checkpoint("gpt2", n_positions=40)) == 1
+    assert "Row 1 has 69 tokens, but" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     "rows, flags, message",
     [
         ([{"question": "Why?", "answer": "So."}, {"question": "Why?"}], [], "line 2: `answer` is missing"),
+        ([{"question": "Why?"}, {"question": "Why?", "answer": "So."}], [], "no answer in 1 row (0)"),
+        ([{"messages": user("Why?")}, {"messages": user("Why?") + assistant("So.")}], [], "no answer in 1 row (0)"),
         ([{"a": 1}], [], "found the columns"),
         ([{"question": "Why?"}], ["--baseline", "no/such/folder"], "no model or adapter at 'no/such/folder'"),
         ([{"question": "Why?"}], ["--reward_model_path", checkpoint()], "is not a reward model"),

@@ -72,3 +72,11 @@ def test_a_cloned_template_may_add_tokens(check, tmp_path):
 def test_a_missing_model_is_a_message(capsys):
     assert main(["check-labels", "--dataset_name", "train.jsonl"]) == 1
     assert "--model_name_or_path" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("more", [["--test_split_size", "1"], ["train.jsonl"], ["--trainer", "grpo"]])
+def test_a_warning_of_loading_counts_in_the_report(check, tmp_path, capsys, more):
+    rows = [{"messages": [{"role": "USER", "content": f"{number}?"}, *assistant("So.")]} for number in range(3)]
+    assert check(rows, *more) == 0
+    report = capsys.readouterr().out
+    assert "WARNING file_warning\n" in report and "No findings" not in report

@@ -1,7 +1,7 @@
 import pytest
 from transformers import AutoTokenizer
 
-from tests.tiny_checkpoints import assistant, checkpoint, user
+from tests.tiny_checkpoints import assistant, checkpoint, load, user
 from tests.trainers import build
 
 
@@ -44,3 +44,34 @@ def test_calls_given_as_text_are_lost_only_if_the_template_skips_them(writes_cal
     assert (
         "content_lost" in codes("sft", row, processing_class=tokenizer, check_dataset_labels=False)
     ) != writes_calls
+
+
+@pytest.mark.parametrize(
+    "column, values, is_label",
+    [
+        ("category", ["late"] * 4, True),
+        ("kind", ["late", "charge", "late", "late"], True),
+        ("stars", [1, 5, 5, 1], True),
+        ("labels", [1, 0, 0, 1], True),
+        ("completion", ["a", "b", "c", "d"], True),
+        ("title", ["One", "Two", "Three", "Four"], False),
+        ("language", ["en", "de", "en", "en"], False),
+    ],
+)
+def test_a_label_beside_text(column, values, is_label, caplog):
+    trainer = build("sft", [{"text": f"Parcel {at}?", column: value} for at, value in enumerate(values)], max_steps=1)
+    trainer.train()
+    mapping = f'{{"question": "text", "answer": "{column}"}}'
+    assert [mapping in finding.message for finding in trainer.check_labels().findings] == [True] * is_label
+    assert (mapping in caplog.text) == is_label
+
+
+def test_a_warning_of_screening_counts_in_the_report(caplog):
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint())
+    tokenizer.add_tokens(["?x"])
+    rows = [{"prompt": "Why?", "completion": answer} for answer in (" So.", "x", "xy")]
+    model = load()[0]
+    model.resize_token_embeddings(len(tokenizer))
+    report = build("sft", rows, model, processing_class=tokenizer).check_labels()
+    assert "2 of 3 rows" in caplog.text and "No findings" not in str(report)
+    assert [(finding.code, finding.rows) for finding in report.findings] == [("context_differs", [1, 2])]

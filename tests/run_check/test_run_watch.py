@@ -128,3 +128,10 @@ def test_packing_without_position_ids(model_type, expected):
 def test_more_findings_of_the_label_check(messages, code):
     report = build("sft", [ROWS["sft"][0], {"messages": messages}]).check_labels()
     assert [(finding.code, finding.rows) for finding in report.findings] == [(code, [1])]
+
+
+@pytest.mark.parametrize("name, advice", [("sft", "0.0002 to 0.001"), ("dpo", "1e-05 to 5e-05"), ("reward", None)])
+def test_a_lora_at_the_default_rate(name, advice):
+    found = run(name, peft_config=peft.LoraConfig(), max_steps=1).run_findings
+    assert [advice in finding.message for finding in found] == [True] * bool(advice)
+    assert not codes(run(name, peft_config=peft.LoraConfig(), max_steps=1, learning_rate=3e-4))

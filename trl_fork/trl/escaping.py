@@ -1,8 +1,10 @@
 """Show users' text as text."""
 
+import json
 import logging
 import os
 import re
+from collections.abc import Sequence
 
 
 logger = logging.getLogger("trl.rows")
@@ -14,6 +16,16 @@ _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\
 def escape(text: str, as_json: bool = False) -> str:
     """Write what would act on a terminal, or break a line, as Python's escapes or as JSON's."""
     return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}" if as_json else repr(match[0])[1:-1], text)
+
+
+def json_line(value: object) -> str:
+    return escape(json.dumps(value, ensure_ascii=False), as_json=True) + "\n"
+
+
+def listed(rows: Sequence[int]) -> str:
+    """Name some rows by their numbers, as in "3 rows (0, 4, 7)"."""
+    more = f" and {len(rows) - 10:,} more" if len(rows) > 10 else ""
+    return f"{len(rows):,} row{'s' * (len(rows) != 1)} ({', '.join(map(str, rows[:10]))}{more})"
 
 
 def warn(text: str) -> None:

@@ -18,10 +18,10 @@ def _fail(message: str) -> NoReturn:
     raise SystemExit("error: " + "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in message))
 
 
-def refuse_unknown(parser: ArgumentParser, rest: list[str]) -> None:
+def refuse_unknown(parser: ArgumentParser, rest: list[str], takes_launcher_flags: bool = True) -> None:
     """`rest` is what `parser` does not know. It may hold only the launchers' flags, and their values."""
-    theirs: dict[str, Action | None] = {"--accelerate_config": None}
-    for launcher in (launch_command_parser(), get_args_parser()) if rest else ():
+    theirs: dict[str, Action | None] = {"--accelerate_config": None} if takes_launcher_flags else {}
+    for launcher in (launch_command_parser(), get_args_parser()) if rest and takes_launcher_flags else ():
         theirs |= launcher._option_string_actions
     words = iter(rest)
     for word in words:

@@ -19,6 +19,7 @@ from filelock import FileLock
 
 from ..escaping import warn
 from ..rows import Reader, Task
+from ..rows.reading.storage import note_warnings
 from .batches import READERS, Batches
 from .columns import Columns
 from .schema import Shape, features_for, stored, widen
@@ -155,8 +156,10 @@ def load_data_file(
     try:
         dataset = (_streamed if streaming else _cached)(sources, known, skipped is not None)
     finally:
-        for note in (note for source in sources for note in source.notes):
+        notes = [note for source in sources for note in source.notes]
+        for note in notes:
             warn(note)
+    note_warnings(dataset, notes)
     if skipped is not None:
         for source in sources:
             skipped += [

@@ -1,23 +1,31 @@
 """A model as a server would load it, and what it makes of some rows."""
 
 import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from accelerate.utils import is_peft_model, send_to_device
-from tqdm.auto import tqdm
+from torch import Tensor
 from transformers.utils import cached_file
 
 from ..adapters.folders import has_file, is_adapter_folder
-from ..generation_eval.decoding import Answer, generate_answers
+from ..generation_eval.decoding import Answer, answering, batches_of, generation_config
 from ..generation_eval.questions import Question
+from ..prefix_sharing.support import set_prefix_sharing, sharing_of
 from ..rows import Renderer
 from ..rows.collate import TRAINED, Batcher, joined
+from ..rows.example import digest
+from ..rows.positions import position_limit
 from ..rows.render import Encoded
+from ..trainer.isolation import forked_rng, swapped
 from ..trainer.sft_config import SFTConfig
 from ..trainer.utils import add_fused_lm_head, create_model_from_path, get_config_model_id, model_accepts_images
+from .journal import Journal
 
 
 def is_reward_model(path: str) -> bool:
@@ -29,57 +37,112 @@ def is_reward_model(path: str) -> bool:
     return config.get("task_type") == "SEQ_CLS" or "SequenceClassification" in str(config.get("architectures"))
 
 
+def _version(path: str, model: Any) -> object:
+    """Something that changes when the model at `path` does."""
+    weights = sorted(file for pattern in ("*.safetensors", "*.bin") for file in Path(path).glob(pattern))
+    return path, getattr(model.config, "_commit_hash", None), [file.stat().st_mtime_ns for file in weights]
+
+
+def _contents(rows: list[Encoded]) -> list[bytes]:
+    sequences = ([(item.ids, item.trained) for item in row.sequences] for row in rows)
+    media = ((row.example.media.images, row.example.media.videos) for row in rows)
+    return list(map(digest, zip(sequences, media, strict=True)))
+
+
 class Candidate:
-    def __init__(self, path: str, args: SFTConfig, dtype: str) -> None:
-        self.args, self.is_reward_model = args, is_reward_model(path)
+    def __init__(self, path: str, args: SFTConfig, dtype: str, journal: Journal, has_media: bool = False) -> None:
+        self.path, self.args, self.journal = path, args, journal
+        self.is_reward_model = is_reward_model(path)
         trust = {"trust_remote_code": args.trust_remote_code}
+        options = trust | {"dtype": dtype} | ({"device_map": None} if args.world_size > 1 else {})
         if self.is_reward_model:
             kind = transformers.AutoModelForSequenceClassification
-            self.model = create_model_from_path(path, kind, num_labels=1, dtype=dtype, **trust).eval()
+            self.model = create_model_from_path(path, kind, num_labels=1, **options).eval()
         else:
-            self.model = create_model_from_path(path, dtype=dtype, **trust).eval()
+            self.model = create_model_from_path(path, **options).eval()
             add_fused_lm_head(self.model.get_base_model() if is_peft_model(self.model) else self.model)
         kind = transformers.AutoProcessor if model_accepts_images(self.model) else transformers.AutoTokenizer
         self.renderer = Renderer(kind.from_pretrained(get_config_model_id(self.model.config), **trust))
+        self.trainer = transformers.Trainer(self.model, args)  # which puts the model on its device
+        self.version = _version(path, self.model), dtype
+        self.shares = args.prefix_sharing and self._try_sharing(has_media)
 
-    def _passes(self, rows: list[Encoded], label: str) -> Any:
-        """Yield the model's inputs, and the mask of what is scored, for each batch."""
-        size = self.args.per_device_eval_batch_size
-        for start in tqdm(range(0, len(rows), size), label, leave=False, unit=" batches"):
-            batch = rows[start : start + size]
-            tokens, media = Batcher(self.renderer)(batch, range(start, start + len(batch)))
-            media = {name: joined([value] * len(batch[0].sequences)) for name, value in media.items()}
-            inputs = send_to_device(tokens | media, self.model.device)
-            yield len(batch), inputs.pop(TRAINED), inputs
+    def _try_sharing(self, has_media: bool) -> bool:
+        """Share prefixes if that is exact for this model."""
+        with suppress(ValueError):
+            set_prefix_sharing(self.trainer, [self.model], True, has_media)
+            sharing = sharing_of(self.model)
+            assert sharing is not None
+            sharing.try_out(self.model.device)
+            return True
+        set_prefix_sharing(self.trainer, [self.model], False)
+        return False
+
+    def _refuse_long(self, rows: list[Encoded], new_tokens: int = 0) -> None:
+        limit = position_limit(self.model)
+        for index, row in enumerate(rows if limit else ()):
+            length = max(len(sequence.ids) for sequence in row.sequences)
+            if limit and length + new_tokens > limit:
+                more = f", and up to {new_tokens:,} are to be generated" if new_tokens else ""
+                remedy = (
+                    "Shorten the row, or lower `max_new_tokens` in --generation_kwargs." if more else "Shorten it."
+                )
+                raise ValueError(
+                    f"Row {index} has {length:,} tokens{more}, but {self.path} reads only {limit:,}. {remedy}"
+                )
 
     @torch.no_grad()
+    def _each_sequence(
+        self, label: str, rows: list[Encoded], score: Callable[[dict[str, Any], Tensor], list[Any]]
+    ) -> list[list[Any]]:
+        """`score` takes the model's inputs and the mask of what is scored, and returns a result for each sequence."""
+        self._refuse_long(rows)
+
+        def work(number: int, batch: list[int]) -> list[list[Any]]:
+            tokens, media = Batcher(self.renderer)([rows[index] for index in batch], batch)
+            media = {name: joined([value] * len(rows[0].sequences)) for name, value in media.items()}
+            inputs = send_to_device(tokens | media, self.model.device) | ({"use_cache": False} if self.shares else {})
+            scored = inputs.pop(TRAINED)
+            results = score(inputs, scored)
+            return [results[place :: len(batch)] for place in range(len(batch))]
+
+        order = sorted(range(len(rows)), key=lambda index: -len(rows[index].sequences[0].ids))
+        size = self.args.per_device_eval_batch_size
+        batches = [order[start : start + size] for start in range(0, len(order), size)]
+        return self.journal.run(label, (self.version, _contents(rows)), batches, work)
+
     def log_probs(self, rows: list[Encoded]) -> list[list[tuple[float, int]]]:
-        """For each sequence of each row, the log-probability of its scored tokens, and their number."""
-        result: list[list[tuple[float, int]]] = []
-        for count, scored, inputs in self._passes(rows, "Scoring"):
+        """For each sequence of each row, return the log-probability of its scored tokens, and their number."""
+
+        def score(inputs: dict[str, Any], scored: Tensor) -> list[tuple[float, int]]:
             labels = inputs["input_ids"].masked_fill(~scored, -100)
             logps = self.model(**inputs, labels=labels, fused_lm_head=True).log_probs.float().sum(1)
-            pairs = list(zip(logps.tolist(), scored[:, 1:].sum(1).tolist(), strict=True))
-            result += [pairs[row::count] for row in range(count)]
-        return result
+            return list(zip(logps.tolist(), scored[:, 1:].sum(1).tolist(), strict=True))
 
-    @torch.no_grad()
+        return self._each_sequence("Scoring", rows, score)
+
     def rewards(self, rows: list[Encoded]) -> list[list[float]]:
-        """A reward model's score for each sequence of each row."""
-        tokenizer, result = self.renderer.tokenizer, []
+        """Return a reward model's score for each sequence of each row."""
+        tokenizer = self.renderer.tokenizer
         pad_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
         self.model.config.get_text_config().pad_token_id = pad_id
-        for count, _, inputs in self._passes(rows, "Rewarding"):
-            scores = self.model(**inputs).logits[:, 0].float().tolist()
-            result += [scores[row::count] for row in range(count)]
-        return result
+        return self._each_sequence("Rewarding", rows, lambda inputs, _: self.model(**inputs).logits[:, 0].tolist())
 
-    def answers(self, questions: list[Question]) -> list[Answer]:
-        """Generate, and stop only where the saved model does."""
-        stops = self.model.generation_config.eos_token_id
+    def answers(self, questions: list[Question], count: int = 1) -> list[Answer]:
+        """Return `count` answers to each question in turn. They stop only where the saved model does."""
         given: Any = self.args.generation_kwargs
-        self.args.generation_kwargs = {"eos_token_id": stops} | (given or {})
-        try:
-            return generate_answers(transformers.Trainer(self.model, self.args), self.renderer, questions)
-        finally:
-            self.args.generation_kwargs = given
+        kwargs = {"eos_token_id": self.model.generation_config.eos_token_id} | (given or {})
+        prompts = [question.encoded for question in questions]
+        batches = batches_of(questions, max(self.args.per_device_eval_batch_size // count, 1))
+        with swapped(self.args, generation_kwargs=kwargs), answering(self.trainer, self.renderer, questions) as answer:
+            self._refuse_long(prompts, generation_config(self.trainer, self.renderer.tokenizer).max_new_tokens)
+
+            def work(number: int, batch: list[int]) -> list[list[dict[str, Any]]]:
+                # A seed for each batch makes the samples the same on any number of processes, and after a kill
+                with forked_rng(self.args.device, self.args.seed + number):
+                    answers = list(map(asdict, answer([index for index in batch for _ in range(count)])))
+                return [answers[start : start + count] for start in range(0, len(answers), count)]
+
+            key = self.version, _contents(prompts), kwargs, count, self.args.seed
+            groups = self.journal.run("Generating", key, batches, work)
+        return [Answer(**fields) for group in groups for fields in group]

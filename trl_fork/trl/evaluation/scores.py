@@ -1,33 +1,100 @@
-"""A score for each row, and what they add up to."""
+"""
+A score of a set of rows, and its 95% interval.
 
+A share of rows gets Wilson's interval, and a difference of two shares that of Bonett and Price (2012). Anything else gets
+Student's interval on the jackknife's standard error, which for a plain mean is the usual t interval.
+"""
+
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import stats
 
 
-_RESAMPLES = 2000
+_GROUPS = 40  # that are left out in turn, for a score of the whole set
+_FEWEST_EQUAL = 6  # rows that must all give the same value before that is unlikely to be chance
+_Z = stats.norm.ppf(0.975)
+
+Interval = tuple[float, float]
+_UNKNOWN = math.nan, math.nan
 
 
 @dataclass
 class Score:
-    """A value for each row, and the weight of each in the mean. A row of weight 0 has no value."""
+    """
+    Args:
+        values, weights (`np.ndarray`):
+            A value for each row, and its weight in the mean. A row of weight 0 has no value.
+        of_rows (`Callable`, *optional*):
+            For a score that is no mean, such as BLEU: takes the numbers of some rows, and returns their score.
+    """
 
     values: np.ndarray
     weights: np.ndarray
+    of_rows: Callable[[tuple[int, ...]], float] | None = None
 
     @classmethod
-    def of(cls, values: list[float | None], weights: list[int] | None = None) -> "Score":
+    def of(cls, values: Sequence[float | None], weights: Sequence[int] | None = None) -> "Score":
         known = np.array([value is not None for value in values])
         return cls(np.array([value or 0.0 for value in values], dtype=float), known * np.array(weights or 1))
 
-    def mean(self, rows: np.ndarray | slice = slice(None)) -> float:
-        total = self.weights[rows].sum()
-        return float(self.values[rows] @ self.weights[rows] / total) if total else float("nan")
+    @property
+    def is_share(self) -> bool:
+        return self.of_rows is None and bool((self.weights == 1).all() and np.isin(self.values, (0, 1)).all())
+
+    def mean(self) -> float:
+        if self.of_rows is not None:
+            return self.of_rows(tuple(range(len(self.values))))
+        total = self.weights.sum()
+        return float(self.values @ self.weights / total) if total else math.nan
+
+    def replicates(self, rows: np.ndarray) -> np.ndarray:
+        """Return the score without each of `rows` in turn or, if it is no mean, without each group of them."""
+        if self.of_rows is not None:
+            groups = np.random.default_rng(0).permutation(len(rows)) % _GROUPS
+            return np.array([self.of_rows(tuple(rows[groups != group].tolist())) for group in np.unique(groups)])
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return (self.values @ self.weights - self.values * self.weights)[rows] / (
+                self.weights.sum() - self.weights
+            )[rows]
+
+
+def _jackknife(value: float, replicates: np.ndarray) -> Interval:
+    count = len(replicates)
+    error = math.sqrt((count - 1) * replicates.var())
+    if count < _FEWEST_EQUAL and error <= 1e-9 * abs(value):
+        return _UNKNOWN
+    margin = float(stats.t.ppf(0.975, count - 1)) * error
+    return value - margin, value + margin
+
+
+def _of_two_shares(differences: np.ndarray) -> Interval:
+    count = len(differences) + 2
+    wins, losses = ((differences > 0).sum() + 1) / count, ((differences < 0).sum() + 1) / count
+    margin = _Z * math.sqrt((wins + losses - (wins - losses) ** 2) / count)
+    return float(max(wins - losses - margin, -1)), float(min(wins - losses + margin, 1))
+
+
+def interval(score: Score) -> dict[str, float]:
+    """The ends are NaN if there are too few rows to tell."""
+    rows = np.flatnonzero(score.weights)
+    if score.is_share:
+        low, high = stats.binomtest(int(score.values.sum()), len(rows)).proportion_ci(method="wilson")
+    else:
+        low, high = _jackknife(score.mean(), score.replicates(rows)) if len(rows) > 1 else _UNKNOWN
+    return {"low": float(low), "high": float(high)}
 
 
 def difference(score: Score, baseline: Score) -> dict[str, float]:
-    """The difference of the means, and its 95% interval from resampling the rows in pairs."""
-    rng, count = np.random.default_rng(0), len(score.values)
-    samples = (rng.integers(count, size=count) for _ in range(_RESAMPLES))
-    low, high = np.nanpercentile([score.mean(rows) - baseline.mean(rows) for rows in samples], [2.5, 97.5])
-    return {"value": score.mean() - baseline.mean(), "low": float(low), "high": float(high)}
+    """Return the difference of two scores of the same rows, and its interval."""
+    value = score.mean() - baseline.mean()
+    rows = np.flatnonzero(score.weights + baseline.weights)
+    if score.is_share and baseline.is_share:
+        low, high = _of_two_shares(score.values - baseline.values)
+    else:
+        low, high = (
+            _jackknife(value, score.replicates(rows) - baseline.replicates(rows)) if len(rows) > 1 else _UNKNOWN
+        )
+    return {"value": value, "low": low, "high": high}

@@ -1,5 +1,7 @@
 """Generate one answer for each question, in batches of similar length, on however many processes there are."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,7 +85,7 @@ def _answer(ids: list[int], config: GenerationConfig, question: Question, parser
     return answer
 
 
-def _batches(questions: list[Question], size: int) -> list[list[int]]:
+def batches_of(questions: list[Question], size: int) -> list[list[int]]:
     """Longest first, so that running out of memory shows at once. Rows with media are batched apart."""
     order = sorted(range(len(questions)), key=lambda row: (-questions[row].pixels, -len(questions[row].prompt.ids)))
     has_media = [bool(question.encoded.example.media) for question in questions]
@@ -91,27 +93,42 @@ def _batches(questions: list[Question], size: int) -> list[list[int]]:
     return [group[start : start + size] for group in groups for start in range(0, len(group), size)]
 
 
-def generate_answers(trainer: Trainer, renderer: Renderer, questions: list[Question]) -> list[Answer]:
-    """Return the answers in the order of `questions`, on every process."""
+@contextmanager
+def answering(
+    trainer: Trainer, renderer: Renderer, questions: list[Question], in_step: bool = False
+) -> Iterator[Callable[[list[int]], list[Answer]]]:
+    """Yield a function that answers the questions of some indices, in one batch. An index may be repeated."""
     accelerator, config = trainer.accelerator, generation_config(trainer, renderer.tokenizer)
     model = accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-    batches = _batches(questions, trainer.args.per_device_eval_batch_size)
+    extra = {"tokenizer": renderer.tokenizer} if config.stop_strings else {}
+    parser = ResponseParser(renderer)
+
+    def answer(batch: list[int]) -> list[Answer]:
+        inputs = send_to_device(_inputs(renderer, questions, batch), trainer.args.device)
+        with accelerator.autocast(), shared_generation(model, config):
+            output = model.generate(**inputs, generation_config=config, synced_gpus=in_step, **extra)
+        rows = output[:, inputs["input_ids"].size(1) :].tolist()
+        return [_answer(ids, config, questions[index], parser) for index, ids in zip(batch, rows, strict=True)]
+
+    with generating(trainer, model, config):
+        yield answer
+
+
+def generate_answers(trainer: Trainer, renderer: Renderer, questions: list[Question]) -> list[Answer]:
+    """Return the answers in the order of `questions`, on every process."""
+    batches = batches_of(questions, trainer.args.per_device_eval_batch_size)
     rank, world = replica(trainer)
     mine = batches[rank::world]
     # Sharded weights are gathered in every forward pass, so all processes must make the same number of them
     in_step = world > 1 and (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
     fillers = [batches[-1][:1]] * (-(len(batches) // -world) - len(mine)) if in_step else []
-    extra = {"tokenizer": renderer.tokenizer} if config.stop_strings else {}
 
-    answers, parser = {}, ResponseParser(renderer)
-    hide = trainer.args.disable_tqdm or not accelerator.is_main_process
-    with generating(trainer, model, config):
-        for number, batch in enumerate(tqdm(mine + fillers, "Generating", leave=False, disable=hide, unit=" batches")):
-            inputs = send_to_device(_inputs(renderer, questions, batch), trainer.args.device)
-            with accelerator.autocast(), shared_generation(model, config):
-                output = model.generate(**inputs, generation_config=config, synced_gpus=in_step, **extra)
-            rows = output[:, inputs["input_ids"].size(1) :].tolist()
-            for index, ids in zip(batch, rows, strict=True) if number < len(mine) else ():
-                answers[index] = _answer(ids, config, questions[index], parser)
-    by_index = dict(gather_object(list(answers.items())))
+    answers: list[tuple[int, Answer]] = []
+    hide = trainer.args.disable_tqdm or not trainer.accelerator.is_main_process
+    with answering(trainer, renderer, questions, in_step) as answer:
+        for batch in tqdm(mine, "Generating", leave=False, disable=hide, unit=" batches"):
+            answers += zip(batch, answer(batch), strict=True)
+        for batch in fillers:
+            answer(batch)
+    by_index = dict(gather_object(answers))
     return [by_index[index] for index in range(len(questions))]

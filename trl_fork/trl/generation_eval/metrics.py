@@ -77,7 +77,8 @@ class Metric(str):
     def __deepcopy__(self, memo: Any) -> "Metric":
         return self
 
-    def score(self, predictions: list[str], references: list[str], columns: dict[str, list[Any]]) -> dict[str, float]:
+    def results(self, predictions: list[str], references: list[str], columns: dict[str, list[Any]]) -> dict[str, Any]:
+        """Return each of the function's results by name: a number for the set, or a list with one for each row."""
         parameters = list(inspect.signature(self.function).parameters.values())
         names = [parameter.name for parameter in parameters]
         texts = {"predictions": list(predictions), "references": list(references)}
@@ -87,16 +88,20 @@ class Metric(str):
         kwargs = {key: value for key, value in columns.items() if key not in taken and (takes_all or key in names)}
         result = self.function(**texts, **kwargs) if by_name else self.function(*texts.values(), **kwargs)
 
-        scores = {}
+        scores: dict[str, Any] = {}
         for key, value in (result if isinstance(result, Mapping) else {self.rpartition(".")[2]: result}).items():
             try:
-                scores[key] = fmean(value) if np.ndim(value) else float(value)
+                scores[key] = list(map(float, value)) if np.ndim(value) else float(value)
             except (TypeError, ValueError) as error:
                 raise ValueError(
                     f"The generation metric {str(self)!r} returned {str(value)[:80]!r}. It must return a number, one "
                     "number for each row, or a dictionary of those."
                 ) from error
         return scores
+
+    def score(self, predictions: list[str], references: list[str], columns: dict[str, list[Any]]) -> dict[str, float]:
+        results = self.results(predictions, references, columns)
+        return {name: fmean(value) if isinstance(value, list) else value for name, value in results.items()}
 
 
 def _function(entry: str) -> Callable[..., Any]:

@@ -1,13 +1,14 @@
 """The file of generations that each evaluation leaves."""
 
-import json
 import math
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from ..escaping import escape
+from ..escaping import json_line
 from .decoding import Answer
 from .questions import Question
 
@@ -30,21 +31,27 @@ def _line(question: Question, answer: Answer, has_reasoning: bool) -> str:
             while key in record:
                 key = f"row_{key}"
             record[key] = value
-    return escape(json.dumps(record, ensure_ascii=False), as_json=True) + "\n"
+    return json_line(record)
+
+
+@contextmanager
+def whole_file(path: Path, encoding: str = "utf-8") -> Iterator[TextIO]:
+    """Open a text file to write. A reader sees all of it or none."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.part")
+    try:
+        with partial.open("w", encoding=encoding, newline="") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def write_generations(
     output_dir: str, prefix: str, step: int, questions: list[Question], answers: list[Answer]
 ) -> None:
-    """Write `generations/<prefix>-step-<step>.jsonl`. A reader sees the whole file or none of it."""
+    """Write `generations/<prefix>-step-<step>.jsonl`."""
     name = re.sub(r'[\x00-\x1f%/\\:*?"<>|]', lambda match: f"%{ord(match[0]):02X}", prefix)
-    path = Path(output_dir, "generations", f"{name}-step-{step}.jsonl")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.part")
     has_reasoning = any(answer.reasoning is not None for answer in answers)
-    try:
-        with partial.open("w", encoding="utf-8", newline="\n") as file:
-            file.writelines(_line(*pair, has_reasoning) for pair in zip(questions, answers, strict=True))
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with whole_file(Path(output_dir, "generations", f"{name}-step-{step}.jsonl")) as file:
+        file.writelines(_line(*pair, has_reasoning) for pair in zip(questions, answers, strict=True))

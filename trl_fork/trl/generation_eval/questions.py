@@ -12,6 +12,7 @@ from datasets import Dataset, IterableDataset
 from ..data_utils import common_prefix_length
 from ..media import MEDIA_COLUMNS, first_media_row, image_size, naming_row, undecoded
 from ..rows import Example, Renderer, Task
+from ..rows.reading.layouts import is_internal
 from ..rows.reading.turns import text_of
 from ..rows.render import Encoded, Tokens
 from .responses import ResponseParser
@@ -49,6 +50,11 @@ class Question:
     @property
     def prompt(self) -> Tokens:
         return self.encoded.sequences[0]
+
+
+def other_columns(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The columns that are neither the prompt nor the answer."""
+    return {key: value for key, value in row.items() if key not in _CONSUMED and not is_internal(key)}
 
 
 class QuestionBuilder:
@@ -125,7 +131,7 @@ class QuestionBuilder:
             raise ValueError(
                 "it has no answer to compare with. Add a `completion` or an assistant turn, or use `predict`."
             )
-        question.columns = {key: value for key, value in row.items() if key not in _CONSUMED}
+        question.columns = other_columns(row)
         question.pixels = sum(math.prod(image_size(source)) for source in question.encoded.example.media.images)
         return question
 

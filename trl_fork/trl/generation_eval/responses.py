@@ -22,6 +22,11 @@ def _spelt(calls: list[Mapping[str, Any]]) -> str:
     return json.dumps(result, ensure_ascii=False, sort_keys=True)
 
 
+def without_reasoning(text: str) -> str:
+    _, mark, answer = text.partition("</think>")
+    return answer.lstrip() if mark else text
+
+
 def _has_schema(tokenizer: Any) -> bool:
     return any(getattr(tokenizer, name, None) is not None for name in ("response_template", "response_schema"))
 
@@ -42,8 +47,15 @@ class ResponseParser:
         """The reference for a turn, which the model would write as `written`."""
         if turn.get("tool_calls") and self.has_schema:
             return _spelt(turn["tool_calls"])
-        _, mark, answer = written.partition("</think>")
-        return answer.lstrip() if mark else written
+        return without_reasoning(written)
+
+    def turn(self, ids: list[int], prompt_ids: list[int], tools: Any) -> dict[str, Any]:
+        """Return a response as the assistant's turn that a chat template would write it from."""
+        parsed = parse_response(self.tokenizer, ids, prompt_ids, tools) if self.has_schema else {}
+        if any(value for key, value in parsed.items() if key not in ("role", "content")):
+            return parsed
+        text = self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return {"role": "assistant", "content": text}
 
     def __call__(self, ids: list[int], text: str, prompt_ids: list[int], tools: Any) -> tuple[str, str | None]:
         """Return the answer and the reasoning of a response. `text` is its `ids`, decoded."""

@@ -4,7 +4,7 @@ import textwrap
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from ..escaping import escape
+from ..escaping import escape, listed
 from .codes import CODES, Fault
 from .rendering import Sample, paint, sample_lines
 
@@ -52,9 +52,7 @@ class Finding:
         return len(self.rows)
 
     def summary(self) -> str:
-        more = f" and {self.count - 10:,} more" if self.count > 10 else ""
-        rows = ", ".join(map(str, self.rows[:10]))
-        return f"{self.code} in {self.count:,} row{'s' * (self.count != 1)} ({rows}{more})"
+        return f"{self.code} in {listed(self.rows)}" if self.rows else self.code
 
 
 @dataclass
@@ -139,7 +137,8 @@ class LabelReport:
             kind = "accepted" if finding.accepted else finding.severity
             lines.append(paint(f"{kind.upper()} {finding.summary()}", kind, color))
             lines += textwrap.wrap(escape(finding.message), 110, initial_indent="  ", subsequent_indent="  ")
-            lines += [f"  Row {finding.rows[0]}: {escape(finding.excerpt)}", ""] if finding.rows else [""]
+            has_excerpt = finding.rows and finding.excerpt
+            lines += [f"  Row {finding.rows[0]}: {escape(finding.excerpt)}", ""] if has_excerpt else [""]
         if not self.findings:
             lines += ["No findings.", ""]
         return "\n".join(lines)

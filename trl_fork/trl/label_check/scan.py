@@ -13,8 +13,11 @@ from tqdm.auto import tqdm
 from ..rows import Task
 from ..rows.prepared import Mode, Prepared
 from ..rows.reading.layouts import READ_FROM
+from ..rows.screen import Verdict, verdict_of
+from .classes import ClassColumns
 from .codes import CODES, Fault
 from .collation import Sequence, collate, collate_each
+from .reading import reading_findings
 from .rendering import Sample, folded, pieces_of
 from .report import Finding, LabelReport
 from .savings import SAMPLE, Sequences, sharing_notes
@@ -43,7 +46,10 @@ class Scan:
         self.token_rules = TokenRules(subject)
         self.text_rules = TextRules(subject, prepared.is_own)
         self.turn_rules = TurnRules(subject, prepared.layout is not None and prepared.layout.prompt == "conversations")
+        text_field = self.text_rules.text_field
+        self.classes = ClassColumns(text_field, (self.args.dataset_columns or {}).get(text_field) or text_field)
 
+        self.verdicts: dict[int, Verdict] = {}
         self.findings: dict[str, Finding] = {}
         self.causes: dict[str, str] = {}
         self.lengths: Counter[int] = Counter()
@@ -172,7 +178,12 @@ class Scan:
     def add(self, rows: list[Row], collates: bool = True) -> None:
         """Check some rows. Without `collates`, only what shows before the collator is checked."""
         usable = []
+        reads_text = self.subject.task is Task.SFT and self.prepared.is_own and self.subject.formatting_func is None
         for row in rows:
+            if verdict := verdict_of(row.whole):
+                self.verdicts[row.number] = verdict
+            if reads_text and self.prepared.mode is not Mode.UNTOUCHED:
+                self.classes.add(row.number, row.whole)
             fault, ids = self._uncollated(row), whole_ids(row.whole, self.subject.task)
             if fault is None and collates:
                 usable.append(row)
@@ -203,6 +214,9 @@ class Scan:
 
     def found(self) -> list[Finding]:
         """The findings so far, errors first."""
+        for fault in islice(self.classes.faults(), 1) if "column_ignored" not in self.causes else ():
+            self._record(self.classes.rows[0], fault, [])
+            self.findings[fault.code].rows = self.classes.rows
         # Equal blocks of concatenated documents have their stop tokens wherever the documents end
         is_given = not self.prepared.is_own or self.prepared.mode is Mode.UNTOUCHED
         is_blocks = is_given and len(self.lengths) == 1 and len(self.stop_positions) > 1
@@ -235,6 +249,9 @@ class Scan:
         ranks = np.cumsum([self.lengths[length] for length in lengths])
         shares = {"min": 0, "p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1} if lengths else {}
         is_pair = self.subject.task.answers == 2
+        findings = self.found()
+        warned = reading_findings(self.prepared, self.verdicts, self.name, self.args)
+        findings += [finding for finding in warned if not (finding.rows and finding.code in self.findings)]
         return LabelReport(
             dataset=self.name,
             rows=count,
@@ -242,7 +259,7 @@ class Scan:
             trained_tokens=self.trained_tokens,
             lengths={name: lengths[np.searchsorted(ranks, share * ranks[-1])] for name, share in shares.items()},
             max_length=self.args.max_length,
-            findings=self.found(),
+            findings=findings,
             partial=rows.partial,
             notes=rows.notes,
             sample=self.samples[0] if self.samples else None,

@@ -12,7 +12,7 @@ from ..media import MEDIA_COLUMNS, first_media_row, undecoded
 from ..rows import Task
 from ..rows.prepared import Mode, Prepared
 from ..rows.reading.storage import rows_of
-from ..rows.screen import drop_reason
+from ..rows.screen import DROPPED, verdict_of
 from .subject import Subject
 
 
@@ -73,7 +73,7 @@ def _truncated(number: int, row: dict[str, Any], subject: Subject, is_packed: bo
 
 def follow(number: int, row: Any, prepared: Prepared, subject: Subject) -> Row:
     """Find out what becomes of a row of `prepared.whole`."""
-    dropped = drop_reason(row) if isinstance(row, Mapping) else None
+    dropped = verdict_of(row).get(DROPPED)
     if prepared.mode is Mode.TOKENIZED and subject.task is Task.SFT and not dropped:
         return _truncated(number, row, subject, prepared.is_packed)
     return Row(number, row, None if dropped else row, dropped)

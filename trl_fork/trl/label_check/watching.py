@@ -23,6 +23,7 @@ from ..rows.prepared import Mode, Prepared
 from ..rows.reading.storage import is_readable
 from .codes import CODES
 from .collation import by_row, sequences_of
+from .report import Finding
 from .scan import Scan, batches
 from .sources import Row, follow, read
 from .subject import Subject
@@ -44,6 +45,7 @@ class Watch:
         self.warned = set(subject.args.accept_label_findings or ())
         if prepared.mode is Mode.BATCHWISE or (prepared.mode is Mode.TOKENIZED and subject.task is not Task.SFT):
             self.warned |= {"rows_dropped", "identical_answers"}  # screening has named all such rows
+        self.findings: list[Finding] = []  # those that were warned of
         self.watched: list[Mapping[str, Any]] = []
 
     @contextmanager
@@ -78,6 +80,7 @@ class Watch:
             if finding.code in self.warned:
                 continue
             self.warned.add(finding.code)
+            self.findings.append(finding)
             number = finding.rows[0] if scan is self.scan else self._number_of(self.watched[finding.rows[0]])
             row = "one of the first batches" if number is None else f"row {number}"
             warn(

@@ -42,21 +42,21 @@ def read_source(dataset: Data, reader: Reader, name: str) -> Reading:
     return reading
 
 
-def _portable(value: Any) -> Any:
+def portable(value: Any) -> Any:
     """What JSON can hold of a value. An image that is stored in the row becomes a data URL."""
     if isinstance(value, dict) and value.keys() == {"bytes", "path"}:
-        return _portable(value["bytes"]) or value["path"]
+        return portable(value["bytes"]) or value["path"]
     if isinstance(value, bytes):
         return f"data:;base64,{base64.b64encode(value).decode()}"
     if isinstance(value, dict):
-        return {key: _portable(item) for key, item in with_exact_calls(value).items()}
-    return list(map(_portable, value)) if isinstance(value, list) else value
+        return {key: portable(item) for key, item in with_exact_calls(value).items()}
+    return list(map(portable, value)) if isinstance(value, list) else value
 
 
 def _as_json(value: Any, name: str, features: Features | None) -> str | None:
     if value is None:
         return None
-    value = _portable(restored(value, (features or {}).get(name)))
+    value = portable(restored(value, (features or {}).get(name)))
     if name == "tools" and not isinstance(value, str):  # as text, in which numbers stay exact
         value = json.dumps(value, ensure_ascii=False)
     return json.dumps(value, default=str)

@@ -1,8 +1,7 @@
 """Load the entries of a mixture, from local files or through `datasets`."""
 
-import random
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,12 @@ from ..data_files.batches import chunks, typical
 from ..data_files.columns import Columns
 from ..data_files.loader import paths_of
 from ..data_files.source import Source as File
-from ..rows import Reader
+from ..rows import Reader, Task
 from ..rows.reading.storage import Data
 from ..rows.reading.transforms import transform_dataset
 from ..scripts.utils import DatasetConfig
+from .additions import Addition, with_references
+from .sampling import sampled, with_strata
 
 
 Transform = Callable[[dict[str, Any]], Any]
@@ -43,7 +44,7 @@ class Entry(DatasetConfig):
         dataset_columns, dataset_transform (*optional*):
             In place of the options of these names.
         max_rows (`int`, *optional*):
-            The size of a seeded sample.
+            The size of a seeded sample, in place of the option of this name.
     """
 
     dataset_columns: Mapping[str, str | None] | None = None
@@ -65,7 +66,11 @@ class Source:
 
 @dataclass
 class Loading:
-    """How every source is loaded, unless its entry says otherwise. Bad rows go into `skipped`, if that is given."""
+    """
+    How every source is loaded, unless its entry says otherwise.
+
+    Bad rows go into `skipped`, if that is given. Each of `additions` gives the rows a column.
+    """
 
     reader: Reader
     seed: int = 42
@@ -73,9 +78,14 @@ class Loading:
     encoding: str | None = None
     transform: Transform | None = None
     skipped: list[dict[str, Any]] | None = None
+    max_rows: int | None = None
+    skip_rows: int | None = None
+    stratify_by: str | None = None
+    additions: Sequence[Addition] = ()
 
-    def files(self, path: str | list[Path]) -> Data:
-        reader = self.reader
+    def _files(self, path: str | list[Path]) -> Data:
+        # An answer that is to be scored against is checked, and kept as typed, like one that is trained on
+        reader = self.reader.for_task(Task.SFT) if with_references in self.additions else self.reader
         options = self.streaming, self.encoding, reader.text_field, reader.columns, self.transform, self.skipped
         return load_data_file(path, reader.task, *options)
 
@@ -90,19 +100,35 @@ class Loading:
         dataset = datasets.load_dataset(entry.path, streaming=self.streaming, **options)
         return transform_dataset(dataset, self.transform, entry.path) if self.transform else dataset
 
-    def _sampled(self, dataset: Data, size: Any) -> Data:
-        if type(size) is not int or size < 1:
-            raise ValueError(f"`max_rows` must be a whole number from 1 up, not {size!r}.")
-        if not isinstance(dataset, Dataset):
-            return dataset.shuffle(seed=self.seed, buffer_size=10_000).take(size)
-        return dataset.select(sorted(random.Random(self.seed).sample(range(len(dataset)), min(size, len(dataset)))))
+    def fits(self, entry: Entry) -> bool:
+        """Whether the first rows of an entry have a layout that the reader knows."""
+        columns = Columns(self.reader, self.transform)
+        if is_data_file(entry.path):
+            return any(layout_of(path, columns, self.encoding) for path in paths_of(entry.path)[:1])
+        dataset = replace(self, transform=None)._from_datasets(entry).take(1)
+        dataset = transform_dataset(dataset, self.transform, entry.path) if self.transform else dataset
+        return columns.layout(next(iter(dataset), {})) is not None
+
+    def _with_additions(self, dataset: Data) -> Data:
+        for addition in self.additions:
+            dataset = addition(dataset, self.reader)
+        return dataset
+
+    def whole(self, entry: Entry) -> Data:
+        """Load all the rows of an entry, as an eval set is."""
+        return self._with_additions(
+            self._files(entry.path) if is_data_file(entry.path) else self._from_datasets(entry)
+        )
 
     def _source(self, entry: Entry, paths: Any) -> Source:
         before = len(self.skipped or ())
-        dataset = self._from_datasets(entry) if paths is None else self.files(paths)
+        dataset = self._from_datasets(entry) if paths is None else self._files(paths)
         dataset = dataset if entry.columns is None else dataset.select_columns(entry.columns)
         size = len(dataset) if isinstance(dataset, Dataset) else None
-        dataset = dataset if entry.max_rows is None else self._sampled(dataset, entry.max_rows)
+        if self.stratify_by is not None:
+            dataset = with_strata(dataset, self.stratify_by, entry.path)
+        max_rows = self.max_rows if entry.max_rows is None else entry.max_rows
+        dataset = self._with_additions(sampled(dataset, max_rows, self.skip_rows, self.seed, entry.path))
         path = Path(paths[0] if isinstance(paths, list) else entry.path)
         stem = path.name.removesuffix(".gz").rpartition(".")[0] if paths else f"{path.name}_{entry.name or ''}"
         name = re.sub(r"\W+", "_", stem).strip("_") or path.absolute().parent.name

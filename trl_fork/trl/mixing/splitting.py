@@ -9,6 +9,7 @@ from ..media import undecoded
 from ..rows import Reader
 from ..rows.example import prompt_key
 from ..rows.reading.storage import Data
+from .sampling import in_turns, strata_of
 
 
 def _kept(dataset: Data, indices: list[int]) -> Data:
@@ -16,6 +17,15 @@ def _kept(dataset: Data, indices: list[int]) -> Data:
         return dataset.select(indices)
     wanted = frozenset(indices)
     return dataset.filter(lambda _, index: index in wanted, with_indices=True)
+
+
+def _candidates(keys: list[bytes], strata: list[str] | None, seed: int) -> list[bytes]:
+    """The prompts in the order in which they are held out. One always stays to train on, of each stratum if any."""
+    prompts = list(dict.fromkeys(keys))
+    if strata is None:
+        return random.Random(seed).sample(prompts, max(len(prompts) - 1, 0))
+    stratum_of = dict(zip(keys, strata, strict=True))
+    return [prompts[index] for index in in_turns(stratum_of.values(), seed, spared=1)]
 
 
 def hold_out(sources: list[Data], size: float, seed: int, reader: Reader) -> list[tuple[Data, Data]]:
@@ -29,10 +39,10 @@ def hold_out(sources: list[Data], size: float, seed: int, reader: Reader) -> lis
     total = sum(map(len, keys))
     share = size if size < 1 else size / total
     held: set[bytes] = set()
-    for own in keys if 0 < share and round(share * total) < total else ():
+    for dataset, own in zip(sources, keys, strict=True) if 0 < share and round(share * total) < total else ():
         groups = Counter(own)
         missing = max(round(share * len(own)), 1) - sum(key in held for key in own)
-        for key in random.Random(seed).sample(list(groups), max(len(groups) - 1, 0)):
+        for key in _candidates(own, strata_of(dataset), seed):
             if missing > 0 and key not in held:
                 held.add(key)
                 missing -= groups[key]

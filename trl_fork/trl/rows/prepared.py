@@ -45,6 +45,8 @@ class Prepared:
             is trained on.
         is_own, is_packed (`bool`):
             Whether its tokens are made from its text, rather than given, and whether `final` is packed.
+        warnings (`list[str]`):
+            What reading said of columns that it left out.
     """
 
     name: str
@@ -56,6 +58,7 @@ class Prepared:
     layout: Layout | None = None
     is_own: bool = True
     is_packed: bool = False
+    warnings: list[str] = field(default_factory=list)
     tap: Tap = field(default_factory=Tap)
 
     def keep_whole(self, dataset: Data) -> Data:

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -27,7 +27,7 @@ from .task import Task
 VERDICT = "trl_verdict"
 DROPPED = "dropped"
 _LISTED = 20
-_NOTES = {
+NOTES = {
     "identical": "are identical pairs: they have the same chosen and rejected answer, at least within `max_length`, "
     "and so no preference to learn. Remove such rows, or raise `max_length` if the answers differ later.",
     "others": "have tool results or user turns inside an answer, which are scored as if the model had written them. "
@@ -40,12 +40,12 @@ _NOTES = {
     "turns": "have turns that are not trained, since the tokens before them fill `max_length`. Raise it.",
 }
 
-Verdict = dict[str, str]  # for `DROPPED` the reason, and for each of `_NOTES` that applies, its detail
+Verdict = dict[str, str]  # for `DROPPED` the reason, and for each of `NOTES` that applies, its detail
 
 
-def drop_reason(row: Row) -> str | None:
-    """Why a screened row is dropped, and the remedy. It continues the phrase "Row N of the dataset"."""
-    return json.loads(row.get(VERDICT) or "{}").get(DROPPED)
+def verdict_of(row: object) -> Verdict:
+    """What screening found in a row. The reason under `DROPPED` continues the phrase "Row N of the dataset"."""
+    return json.loads(row.get(VERDICT) or "{}") if isinstance(row, Mapping) else {}
 
 
 def _from_tokens(row: Row) -> Encoded:
@@ -222,7 +222,7 @@ class _Tally:
     details: Verdict = field(default_factory=dict)
 
     def __call__(self, row: Row, index: int) -> bool:
-        verdict = json.loads(row[VERDICT] or "{}")
+        verdict = verdict_of(row)
         index = row.get(ROW_INDEX, index)
         for kind, detail in verdict.items():
             detail = f"Row {index} of the {self.name} dataset {detail}" if kind == DROPPED else detail
@@ -233,7 +233,7 @@ class _Tally:
             if is_new and kind == DROPPED:
                 warn(f"Dropped a row ({count:,} so far). {detail}")
             elif is_new and (count <= 10 or count % 1000 == 0):
-                note = _NOTES[kind].format(detail)
+                note = NOTES[kind].format(detail)
                 warn(
                     f"Row {self.rows[kind][index]} of the {self.name} dataset is among the rows ({count:,} so far) that {note}"
                 )
@@ -245,7 +245,7 @@ class _Tally:
             more = f" and {len(rows) - _LISTED:,} more" if len(rows) > _LISTED else ""
             share = f"{len(rows):,} of {total:,} rows of the {self.name} dataset (rows {listed}{more})"
             detail = self.details[kind]
-            warn(f"Dropped {share}. {detail}" if kind == DROPPED else f"{share} {_NOTES[kind].format(detail)}")
+            warn(f"Dropped {share}. {detail}" if kind == DROPPED else f"{share} {NOTES[kind].format(detail)}")
 
 
 def screened(judged: Dataset | IterableDataset, name: str) -> Dataset | IterableDataset:

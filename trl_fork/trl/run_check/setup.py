@@ -10,6 +10,9 @@ from transformers import TrainingArguments
 from ..label_check.codes import Fault
 
 
+_LORA_RATE = 1e-4  # a default from here up, as that of reward training, suits a LoRA too
+
+
 def _unmatched_targets(model: nn.Module) -> Iterator[Fault]:
     if not is_peft_model(model):
         return
@@ -34,5 +37,18 @@ def _leaking_packs(model: nn.Module, args: TrainingArguments) -> Iterator[Fault]
         yield Fault("packing_leaks", f"{cause} Turn `packing` and `padding_free` off.")
 
 
-def setup_faults(model: nn.Module, args: TrainingArguments) -> list[Fault]:
-    return [*_unmatched_targets(model), *_leaking_packs(model, args)]
+def _default_rate(model: nn.Module, args: TrainingArguments, rate: float) -> Iterator[Fault]:
+    default = args.__dataclass_fields__["learning_rate"].default
+    has_lora = is_peft_model(model) and model.active_peft_config.peft_type == "LORA"
+    if has_lora and rate == default < _LORA_RATE:
+        rates = f"{10 * default:g} to {50 * default:g}"
+        yield Fault(
+            "rate_too_low",
+            f"`learning_rate` is {default:g}. Give {rates}, and put the LoRA on every linear layer, with "
+            '`target_modules="all-linear"` (--lora_target_modules all-linear).',
+        )
+
+
+def setup_faults(model: nn.Module, args: TrainingArguments, rate: float) -> list[Fault]:
+    """`rate` is the learning rate of the optimizer, before any schedule."""
+    return [*_unmatched_targets(model), *_default_rate(model, args, rate), *_leaking_packs(model, args)]

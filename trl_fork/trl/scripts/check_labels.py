@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 import transformers
-from datasets import load_dataset
 from jinja2 import TemplateError
 from transformers.utils import cached_file
 
@@ -29,17 +28,10 @@ from .. import (
 )
 from ..adapters import is_adapter_folder
 from ..cli.slips import refuse_unknown
-from ..data_files.columns import Columns
-from ..data_files.loader import is_data_file, paths_of
 from ..escaping import escape
 from ..label_check import LabelReport
-from ..mixing.sources import Entry, layout_of
-from ..rows import Reader, Task
-from ..rows.reading.layouts import known_layouts
-from ..rows.reading.transforms import transform_dataset
 from ..trainer.utils import model_accepts_images
-from .file_arguments import FileParser, FileScriptArguments, load_splits
-from .functions import load_function
+from .file_arguments import FileParser, FileScriptArguments, fits_task, load_splits
 
 
 # What a training run needs, and a look at its data does not
@@ -96,27 +88,6 @@ def _parse(argv: list[str], task: str) -> Any:
     return *parser.parse_args_and_config(argv, return_remaining_strings=True), parser
 
 
-def _holds_pairs(script_args: _CheckArguments, args: SFTConfig, mixture: Any) -> bool:
-    name = script_args.dataset_name or ""
-    if set(args.dataset_columns or ()) & {"chosen", "rejected"}:
-        return True
-    first = mixture.datasets[0] if mixture.datasets else Entry(name, script_args.dataset_config)
-    function = first.dataset_transform or script_args.dataset_transform
-    transform = load_function(function, "transform") if function else None
-    if is_data_file(first.path):
-        columns = Columns(Reader(Task.DPO, first.dataset_columns), transform)
-        return any(layout_of(path, columns, script_args.dataset_encoding) for path in paths_of(first.path)[:1])
-    if not first.path:
-        return False
-    split = first.split if mixture.datasets else script_args.dataset_train_split
-    streaming = mixture.streaming or script_args.dataset_streaming
-    dataset = load_dataset(first.path, first.name, first.data_dir, first.data_files, split, streaming=streaming)
-    row: dict[str, Any] = next(
-        iter(transform_dataset(dataset.take(1), transform, split) if transform else dataset), {}
-    )
-    return any({*row, *(first.dataset_columns or ())}.issuperset(layout) for layout in known_layouts(Task.DPO))
-
-
 def _weightless_model(model_args: ModelConfig, args: Any, task: str) -> tuple[Any, Any]:
     folder, init_kwargs = model_args.model_name_or_path, args.model_init_kwargs or {}
     name = folder
@@ -158,10 +129,11 @@ def _check(argv: list[str]) -> list[LabelReport]:
     script_args, args, model_args, mixture, rest, parser = _parse(argv, "sft")
     if model_args.model_name_or_path is None:
         raise ValueError("There is no model. Give --model_name_or_path; its weights are not loaded.")
-    task = script_args.trainer or ("dpo" if _holds_pairs(script_args, args, mixture) else "sft")
+    task = script_args.trainer or ("dpo" if fits_task("dpo", script_args, args, mixture) else "sft")
     if task != "sft":
         script_args, args, model_args, mixture, rest, parser = _parse(argv, task)
     refuse_unknown(parser, rest)
+    script_args.reward_funcs = None
     args.output_dir = None  # nothing is written there
     train_dataset, eval_dataset = load_splits(script_args, args, mixture, "grpo" if task == "rloo" else task)
     model, processor = _weightless_model(model_args, args, task)

@@ -1,149 +1,117 @@
-"""`trl evaluate`: score a saved model or adapter on a file of answers, pairs or prompts."""
+"""`trl evaluate`: score a saved model or adapter on answers, pairs or prompts."""
 
-import argparse
-import json
 import math
 import sys
-from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from ..data_files import load_data_file
-from ..data_files.columns import Columns
-from ..data_files.loader import paths_of
+from ..data_files import is_data_file
 from ..escaping import escape
 from ..evaluation import measures
 from ..evaluation.candidate import Candidate, is_reward_model
-from ..evaluation.measures import Result
-from ..evaluation.scores import difference
+from ..evaluation.files import holds_results, read_results, write_results
+from ..evaluation.results import Result, add_scores, compare, summary_of
+from ..evaluation.rows import EvalRows, has_answer, refuse_some_answers, without_bad_answers
 from ..generation_eval.metrics import resolve_metrics
-from ..media import Row, undecoded
-from ..mixing.sources import layout_of
-from ..rows import Reader, Task
-from ..trainer.sft_config import SFTConfig
-from .functions import load_reward_function
+from ..rows import Task
+from ..rows.example import digest
+from .file_arguments import fits_task
+from .inference import InferenceArguments, Job, option, run_command
+from .utils import DatasetMixtureConfig
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="trl evaluate", description=__doc__, allow_abbrev=False)
-    add = parser.add_argument
-    add("--model_name_or_path", required=True, help="A model, an adapter or a reward model.")
-    add("--dataset_name", required=True, help="A file, or a pattern.")
-    add("--output_dir", required=True, help="Gets metrics.json, and rows.jsonl with a line for each row.")
-    add("--baseline", help="Another model to compare with.")
-    add("--reward_funcs", nargs="+", default=[], help="As in `trl grpo`. The file is then read as prompts.")
-    add("--reward_model_path", help="A reward model to score generations with. The file is then read as prompts.")
-    add("--generation_metrics", nargs="+", help="As in `trl sft`. By default exact_match.")
-    add("--generation_kwargs", type=json.loads, help="As in `trl sft`. By default greedy, with 256 new tokens.")
-    add("--dataset_columns", type=json.loads, help="As in `trl sft`.")
-    add("--dataset_encoding", help="As in `trl sft`.")
-    add("--max_samples", type=int, help="Take only the first rows.")
-    add("--per_device_eval_batch_size", type=int, default=8)
-    dtypes = ["auto", "float32", "bfloat16", "float16"]
-    add("--dtype", choices=dtypes, help="By default the saved one on a GPU, and float32 on a CPU.")
-    add("--trust_remote_code", action="store_true", help="Run a model's own code.")
-    return parser
+@dataclass
+class EvaluateArguments(InferenceArguments):
+    output_dir: str | None = option(None, "Gets metrics.json, and rows.jsonl with a line for each row.")
+    baseline: str | None = option(None, "Another model to compare with, or the --output_dir of its evaluation.")
+    generation_metrics: list[str] | None = option(None, "As in `trl sft`. By default exact_match.")
+    skip_loss: bool = option(False, "Only generate, which halves the time.")
 
 
-def _rows(options: argparse.Namespace) -> tuple[Task, list[Row]]:
-    name, encoding, columns = options.dataset_name, options.dataset_encoding, options.dataset_columns
-    tasks = [Task.GRPO] if options.reward_funcs or options.reward_model_path else [Task.DPO, Task.SFT, Task.GRPO]
-    fitting = (
-        task
-        for path in paths_of(name)[:1]
-        for task in tasks
-        if layout_of(path, Columns(Reader(task, columns)), encoding)
-    )
-    task = next(fitting, tasks[len(tasks) // 2])
-    dataset = load_data_file(name, task, encoding=encoding, columns=columns)
-    if task is Task.SFT and (chat := dataset[0].get("messages")) and all(turn["role"] != "assistant" for turn in chat):
-        task = Task.GRPO
-    if options.max_samples is not None:
-        dataset = dataset.take(min(options.max_samples, len(dataset)))
-    reading = Reader(task, columns, joins_text=True)(undecoded(dataset), "eval")
-    if not reading.has_text:
-        raise ValueError(f"{name} holds tokens, which belong to one tokenizer. Give the text.")
-    return task, list(reading.announced())
+def _rows(job: Job) -> EvalRows:
+    options = job.options
+    if options.dataset_eval_file and not job.mixture.datasets:  # the rows to train on are of no use here
+        options.dataset_name, options.dataset_eval_file = options.dataset_eval_file, None
+        options.max_rows = options.skip_rows = options.stratify_by = None
+    if options.dataset_name and not is_data_file(options.dataset_name) and job.mixture.test_split_size is None:
+        options.dataset_train_split = options.dataset_test_split
+    if job.functions or options.reward_model_path:
+        return job.rows(Task.GRPO, held_out=True)
+    fitting = (task for task in (Task.DPO, Task.SFT, Task.GRPO) if fits_task(task, options, job.args, job.mixture))
+    rows = job.rows(next(fitting, Task.SFT), held_out=True)
+    is_chat = rows.task is Task.SFT and all(row.get("messages") for row in rows.read)
+    if is_chat or rows.task is Task.GRPO:
+        refuse_some_answers(rows)
+    if is_chat and not has_answer(rows.read[0]):
+        return job.rows(Task.GRPO, held_out=True)
+    return without_bad_answers(rows) if rows.task is Task.SFT else rows
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def _measure(job: Job, path: str, rows: EvalRows, reward_model: Candidate | None, with_loss: bool) -> Result:
+    candidate = job.load(path, rows)
+    if rows.task is Task.DPO:
+        measured = measures.on_pairs(candidate, rows)
+    elif rows.task is Task.SFT:
+        measured = measures.on_answers(candidate, rows, with_loss)
+    else:
+        measured = measures.on_prompts(candidate, rows, job.functions, reward_model)
+    vocabulary = digest(candidate.renderer.tokenizer.get_vocab()).hex()
+    return Result(path, measured, vocabulary, not candidate.is_reward_model)
 
 
-def _write_rows(path: Path, result: Result, count: int) -> None:
-    with path.open("w", encoding="utf-8", newline="\n") as file:
-        for row in range(count):
-            record: dict[str, Any] = {"row": row} | {name: values[row] for name, values in result.details.items()}
-            record |= {
-                name: float(score.values[row]) if score.weights[row] else None for name, score in result.scores.items()
-            }
-            file.write(escape(json.dumps(_finite(record), ensure_ascii=False), as_json=True) + "\n")
+def _span(ends: dict[str, float], sign: str = "") -> str:
+    return "too few rows" if math.isnan(ends["low"]) else f"{ends['low']:{sign}.3f} to {ends['high']:{sign}.3f}"
 
 
 def _table(summary: dict[str, Any]) -> str:
-    lines = [["metric", "model", *(["baseline", "difference", "95% interval"] if "baseline" in summary else [])]]
+    compared = ["baseline", "difference", "95% interval"] if "baseline" in summary else []
+    lines = [["metric", "model", "95% interval", *compared]]
     for name, value in summary["metrics"].items():
-        lines.append([escape(name), f"{value:.3f}"])
+        lines.append([escape(name), f"{value:.3f}", _span(summary["intervals"][name])])
         if gap := summary.get("difference", {}).get(name):
-            interval = f"{gap['low']:+.3f} to {gap['high']:+.3f}"
-            lines[-1] += [f"{summary['baseline']['metrics'][name]:.3f}", f"{gap['value']:+.3f}", interval]
+            lines[-1] += [f"{summary['baseline']['metrics'][name]:.3f}", f"{gap['value']:+.3f}", _span(gap, "+")]
             lines[-1] += [] if gap["low"] > 0 or gap["high"] < 0 else ["(may be noise)"]
-    width = max(len(line[0]) for line in lines)
-    return "\n".join("  ".join([line[0].ljust(width), *(cell.rjust(10) for cell in line[1:])]) for line in lines)
+    widths = [max(len(line[at]) for line in lines if at < len(line)) for at in range(max(map(len, lines)))]
+    cells = [
+        [cell.rjust(widths[at]) if at else cell.ljust(widths[0]) for at, cell in enumerate(line)] for line in lines
+    ]
+    return "\n".join(map("  ".join, cells))
 
 
-def evaluate(options: argparse.Namespace) -> dict[str, Any]:
-    if min(options.per_device_eval_batch_size, 1 if options.max_samples is None else options.max_samples) < 1:
-        raise ValueError("--max_samples and --per_device_eval_batch_size must be at least 1.")
-    task, rows = _rows(options)
-    paths = [path for path in (options.model_name_or_path, options.baseline) if path is not None]
-    if [path for path in paths if is_reward_model(path)] and task is not Task.DPO:
-        raise ValueError("A reward model is evaluated on pairs. To score generations, give it as --reward_model_path.")
-    if options.reward_model_path and not is_reward_model(options.reward_model_path):
-        raise ValueError(f"{options.reward_model_path} is not a reward model. Give the output of `trl reward`.")
-    functions = list(map(load_reward_function, options.reward_funcs))
-    metrics = resolve_metrics(options.generation_metrics)
+def evaluate(options: EvaluateArguments, mixture: DatasetMixtureConfig) -> str:
+    if options.output_dir is None:
+        raise ValueError("Give --output_dir, a folder for the scores.")
     folder = Path(options.output_dir)
-    folder.mkdir(parents=True, exist_ok=True)
+    job = Job(options, mixture, folder, ".progress")
+    metrics = resolve_metrics(options.generation_metrics)
+    rows = _rows(job)
+    run = {"dataset": options.dataset_name, "rows": len(rows), "data": rows.digest(options.dataset_text_field)}
+    run["generation_kwargs"] = job.args.generation_kwargs
+    saved = [read_results(path, run) for path in filter(None, [options.baseline]) if holds_results(path)]
+    paths = list(filter(None, [options.model_name_or_path, None if saved else options.baseline]))
+    if [path for path in paths if is_reward_model(path)] and rows.task is not Task.DPO:
+        raise ValueError("A reward model is evaluated on pairs. To score generations, give it as --reward_model_path.")
 
-    names = ("output_dir", "generation_kwargs", "per_device_eval_batch_size", "trust_remote_code")
-    args = SFTConfig(
-        bf16=False, report_to="none", disable_tqdm=False, **{name: getattr(options, name) for name in names}
-    )
-    load = partial(Candidate, args=args, dtype=options.dtype or ("auto" if torch.cuda.is_available() else "float32"))
-    reward_model = load(options.reward_model_path) if options.reward_model_path else None
-    measure: dict[Task, Callable[..., Result]] = {
-        Task.DPO: measures.on_pairs,
-        Task.SFT: partial(measures.on_answers, metrics=metrics),
-        Task.GRPO: partial(measures.on_prompts, functions=functions, reward_model=reward_model),
-    }
-    results = [measure[task](load(path), rows) for path in paths]
-
-    means = [{name: score.mean() for name, score in result.scores.items()} for result in results]
-    summary = {"model": paths[0], "dataset": options.dataset_name, "rows": len(rows), "metrics": means[0]}
-    if options.baseline is not None:
-        summary["baseline"] = {"model": paths[1], "metrics": means[1]}
-        summary["difference"] = {
-            name: difference(results[0].scores[name], results[1].scores[name]) for name in means[0]
-        }
-    for name, result in zip(("rows.jsonl", "baseline_rows.jsonl"), results, strict=False):
-        _write_rows(folder / name, result, len(rows))
-    (folder / "metrics.json").write_text(json.dumps(_finite(summary), indent=2) + "\n", encoding="utf-8")
-    return summary
+    reward_model = job.reward_model(rows)
+    results = [_measure(job, path, rows, reward_model, not options.skip_loss) for path in paths] + saved
+    if not job.args.should_save:
+        return ""
+    for result in results:
+        add_scores(result, rows, metrics)
+    result, baseline = results[0], results[1] if len(results) > 1 else None
+    comparison = {}
+    if baseline is not None:
+        comparison = {"difference": compare(result, baseline, rows), "baseline": summary_of(baseline)}
+    summary = summary_of(result) | run | {"vocabulary": result.vocabulary, "is_policy": result.is_policy} | comparison
+    write_results(folder, summary, rows, result, baseline)
+    job.journal.discard()
+    return f"{len(rows):,} rows\n{_table(summary)}"
 
 
 def main(argv: list[str]) -> int:
-    options = _parser().parse_args(argv)
-    try:
-        summary = evaluate(options)
-    except (ImportError, OSError, ValueError) as error:
-        sys.stderr.write("\n".join(map(escape, f"error: {error}".splitlines())) + "\n")
-        return 1
-    sys.stdout.write(f"{summary['rows']:,} rows\n{_table(summary)}\n")
-    return 0
+    return run_command("evaluate", EvaluateArguments, evaluate, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,32 +1,24 @@
 """The command-line side of training from local files, and from mixtures."""
 
-import json
 import os
+import re
 import sys
-from dataclasses import dataclass, field, fields
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .functions import load_function
+from .functions import METRICS, load_function, load_reward_function
 from .utils import ScriptArguments, TrlParser
+
+
+_FOR_ANY_SOURCE = ("dataset_transform", "system_prompt", "max_rows", "skip_rows", "stratify_by", "reward_funcs")
 
 
 @dataclass
 class FileScriptArguments(ScriptArguments):
-    """
-    Arguments of the scripts whose `dataset_name` may also be a JSONL, JSON, CSV, TSV, Parquet or XLSX file, or a
-    pattern for several.
-
-    Args:
-        dataset_eval_file (`str`, *optional*):
-            File to evaluate on. Unless `eval_strategy` or `eval_steps` is set, evaluation runs after each epoch.
-        dataset_encoding (`str`, *optional*):
-            Encoding of the files. If `None`, it is detected.
-        dataset_transform (`str`, *optional*):
-            A function, as `file.py:function`, that maps a row to one of a known layout, or to `None`.
-        skip_bad_rows (`bool`, *optional*, defaults to `False`):
-            Whether to train on the rest of a file with bad rows, and list those in `skipped_rows.jsonl`.
-    """
+    """The data options of every command. `dataset_name` may also be a local file, or a pattern for several."""
 
     dataset_eval_file: str | None = field(
         default=None,
@@ -46,6 +38,22 @@ class FileScriptArguments(ScriptArguments):
     skip_bad_rows: bool = field(
         default=False,
         metadata={"help": "Train on the rest of a file with bad rows, and list those in skipped_rows.jsonl."},
+    )
+    system_prompt: str | None = field(
+        default=None,
+        metadata={"help": "The system prompt for the rows that have none: its text, or a file that holds it."},
+    )
+    max_rows: int | None = field(
+        default=None,
+        metadata={"help": "Take a seeded sample of this many rows of each source, before any are held out."},
+    )
+    skip_rows: int | None = field(
+        default=None,
+        metadata={"help": "Leave out the rows that --max_rows would take at this size, such as an earlier stage's."},
+    )
+    stratify_by: str | None = field(
+        default=None,
+        metadata={"help": "A column whose values each get an equal share of --max_rows and of --test_split_size."},
     )
 
 
@@ -81,8 +89,8 @@ class FileParser(TrlParser):
             options.dataset_name = names[0] if len(names) == 1 else None
             options.datasets = options.datasets or (names if len(names) > 1 else [])
         options.datasets = list(map(_entry, options.datasets))
-        is_split = options.test_split_size is not None and (options.datasets or _is_file(options.dataset_name))
-        if not (options.dataset_eval_file or is_split):
+        has_eval_rows = options.dataset_eval_file or options.test_split_size is not None
+        if not has_eval_rows or "eval_strategy" not in options:
             return options, rest
         is_saving_set = (options.save_strategy, options.save_steps) != ("steps", 500)
         if options.eval_strategy == "no":
@@ -103,7 +111,7 @@ def _is_file(name: str | None) -> bool:
 
 
 def names_files(script_args: ScriptArguments, dataset_args: Any) -> bool:
-    """Whether `load_files` loads the data: local files, a mixture, or a dataset with a transform."""
+    """Whether `load_files` loads the data: local files, a mixture, or a dataset with one of our options."""
     from ..escaping import warn
 
     name = script_args.dataset_name
@@ -117,24 +125,63 @@ def names_files(script_args: ScriptArguments, dataset_args: Any) -> bool:
             f"{name} is a folder, so `datasets` reads it, and guesses the type of each cell: 007 becomes 7. To keep text "
             f"as typed, give a pattern in quotes, such as --dataset_name '{table.parent / ('*' + table.suffix)}'."
         )
-    return bool(name and getattr(script_args, "dataset_transform", None))
+    options = [getattr(script_args, option, None) for option in _FOR_ANY_SOURCE] + [dataset_args.test_split_size]
+    return bool(name) and any(option is not None for option in options)
+
+
+def _system_prompt(given: str) -> str:
+    path = os.path.expanduser(given)
+    if os.path.isfile(path):
+        try:
+            given = Path(path).read_text(encoding="utf-8-sig").strip()
+        except UnicodeError:
+            raise ValueError(f"--system_prompt {given} is not UTF-8. Save it as that.") from None
+    elif re.fullmatch(r"\S+\.(txt|md)", given):
+        raise ValueError(f"--system_prompt {given} looks like a file, but there is none in {Path.cwd()}.")
+    if not given.strip():
+        raise ValueError("--system_prompt is empty. Fill it in, or leave it out.")
+    return given
 
 
 def _report_skipped(skipped: list[dict[str, Any]], folder: str | None) -> None:
-    from ..escaping import escape, warn
+    from ..escaping import json_line, warn
 
     if folder is None:
         return warn(f"Skipped {len(skipped):,} bad rows.") if skipped else None
     path = Path(folder, "skipped_rows.jsonl")
     if os.environ.get("RANK", "0") == "0":
         path.parent.mkdir(parents=True, exist_ok=True)
-        lines = (escape(json.dumps(row, ensure_ascii=False), as_json=True) + "\n" for row in skipped)
-        path.write_text("".join(lines), encoding="utf-8")
+        path.write_text("".join(map(json_line, skipped)), encoding="utf-8")
     if skipped:
         warn(f"Skipped {len(skipped):,} bad rows. {path} has the file, the line and the cause of each.")
 
 
-def _train_and_eval(script_args: FileScriptArguments, loading: Any, mixture: Any) -> tuple[Any, Any]:
+def entries_of(script_args: ScriptArguments, mixture: Any) -> list[Any]:
+    """The sources that the arguments name."""
+    from ..mixing.sources import Entry
+
+    if mixture.datasets:
+        return list(map(_entry, mixture.datasets))
+    if not script_args.dataset_name:
+        raise ValueError("There is no dataset. Give --dataset_name, or `datasets` in the --config file.")
+    return [Entry(script_args.dataset_name, script_args.dataset_config, split=script_args.dataset_train_split)]
+
+
+def fits_task(task: str, script_args: FileScriptArguments, args: Any, mixture: Any) -> bool:
+    """Whether the first source has a layout that `task` reads."""
+    from ..mixing.sources import Loading
+    from ..rows import Reader, Task
+
+    entry = entries_of(script_args, mixture)[0]
+    function = entry.dataset_transform or script_args.dataset_transform
+    columns = entry.dataset_columns or args.dataset_columns
+    reader = Reader(Task.GRPO, columns, args.dataset_text_field).for_task(Task(task))
+    transform = load_function(function, "transform") if isinstance(function, str) else function
+    streaming = mixture.streaming or script_args.dataset_streaming
+    return Loading(reader, streaming=streaming, encoding=script_args.dataset_encoding, transform=transform).fits(entry)
+
+
+def _train_and_eval(script_args: FileScriptArguments, loading: Any, mixture: Any, eval_entry: Any) -> tuple[Any, Any]:
     from ..escaping import warn
     from ..mixing.joining import joined
     from ..mixing.mixture import mix
@@ -142,24 +189,28 @@ def _train_and_eval(script_args: FileScriptArguments, loading: Any, mixture: Any
 
     if mixture.datasets and script_args.dataset_name:
         warn("Both `datasets` and `dataset_name` are given, so `dataset_name` is ignored.")
-    entries = list(map(_entry, mixture.datasets or [str(script_args.dataset_name)]))
+    entries, test_size = entries_of(script_args, mixture), mixture.test_split_size
     for entry in entries:
         if isinstance(entry.dataset_transform, str):
             entry.dataset_transform = load_function(entry.dataset_transform, "transform")
-        if loading.streaming and mixture.test_split_size is not None and not (_is_file(entry.path) or entry.max_rows):
+        is_bounded = _is_file(entry.path) or entry.max_rows or loading.max_rows
+        if loading.streaming and test_size is not None and not is_bounded:
             raise ValueError(
                 f"No share can be held out of the stream {entry.path}. Give it `max_rows`, or use --dataset_eval_file."
             )
+    sizes = [test_size, loading.max_rows, loading.skip_rows, *(entry.max_rows for entry in entries)]
+    if loading.stratify_by is not None and all(size is None for size in sizes):
+        raise ValueError("--stratify_by balances a sample or a held-out split. Add --max_rows or --test_split_size.")
     sources, reader = loading.sources(entries), loading.reader
-    test = loading.files(script_args.dataset_eval_file) if script_args.dataset_eval_file else None
+    test = None if eval_entry is None else loading.whole(eval_entry)
     if test is not None:
         reader.check(test, "eval")
     if not mixture.datasets and len(sources) == 1:
         reader.check(sources[0].dataset, "train")
-        if mixture.test_split_size is None:
+        if test_size is None:
             return sources[0].dataset, test
-        return hold_out([sources[0].dataset], mixture.test_split_size, loading.seed, reader)[0]
-    mixed = mix(sources, mixture.test_split_size, loading.seed)
+        return hold_out([sources[0].dataset], test_size, loading.seed, reader)[0]
+    mixed = mix(sources, test_size, loading.seed)
     if os.environ.get("RANK", "0") == "0":
         sys.stderr.write(mixed.table + "\n")
     if not mixed.held_out:
@@ -168,47 +219,79 @@ def _train_and_eval(script_args: FileScriptArguments, loading: Any, mixture: Any
     return mixed.train, joined(list(mixed.held_out.values())) if is_single else mixed.held_out
 
 
-def load_files(script_args: ScriptArguments, training_args: Any, task: str, mixture: Any) -> dict[str, Any]:
-    """Return the train and eval datasets under the script's split names, or exit with a message."""
-    from datasets import load_dataset
-    from transformers import IntervalStrategy
+def _eval_entry(options: FileScriptArguments, mixture: Any, evaluates: bool) -> Any:
+    """The source of the eval rows, unless they are held out or there are none."""
+    from ..mixing.sources import Entry
 
+    if options.dataset_eval_file:
+        return Entry(options.dataset_eval_file)
+    if not evaluates or mixture.test_split_size is not None:
+        return None
+    if not mixture.datasets and not _is_file(options.dataset_name):
+        return replace(entries_of(options, mixture)[0], split=options.dataset_test_split)
+    if options.dataset_train_split != options.dataset_test_split:
+        raise ValueError(
+            "--eval_strategy is set, but there is nothing to evaluate on. Add --dataset_eval_file or --test_split_size."
+        )
+    return None
+
+
+def load_rows(
+    script_args: ScriptArguments, args: Any, task: str, mixture: Any, additions: Sequence[Any] = ()
+) -> tuple[Any, Any]:
+    """Return the rows to train on and those to evaluate on, if any. Every command gets its data from here."""
+    from ..mixing.additions import with_references, with_system_prompt
     from ..mixing.sources import Loading
+    from ..rewards.calling import refuse_missing_arguments
     from ..rows import Reader, Task
-    from ..rows.reading.transforms import transform_dataset
+    from ..rows.reading.layouts import is_internal
+    from ..rows.reading.storage import column_names
 
     names = {item.name for item in fields(FileScriptArguments)}
     options = FileScriptArguments(**{name: value for name, value in vars(script_args).items() if name in names})
-    transform = load_function(options.dataset_transform, "transform") if options.dataset_transform else None
-    train, test = options.dataset_train_split, options.dataset_test_split
-    if transform and not (mixture.datasets or _is_file(options.dataset_name)):
-        splits = load_dataset(options.dataset_name, options.dataset_config, streaming=options.dataset_streaming)
-        return {name: transform_dataset(splits[name], transform, name) for name in splits.keys() & {train, test}}
     if options.dataset_eval_file and mixture.test_split_size is not None:
-        raise SystemExit("error: give --dataset_eval_file or --test_split_size, not both.")
-    if options.dataset_eval_file or mixture.test_split_size is not None:
+        raise ValueError("give --dataset_eval_file or --test_split_size, not both.")
+    reward_names = getattr(script_args, "reward_funcs", None) or ()
+    if any(name in METRICS for name in reward_names):
+        additions = [*additions, with_references]
+    if options.system_prompt is not None:
+        additions = [*additions, partial(with_system_prompt, _system_prompt(options.system_prompt))]
+    loading = Loading(
+        Reader(Task(task), getattr(args, "dataset_columns", None), getattr(args, "dataset_text_field", "text")),
+        seed=args.seed if args.data_seed is None else args.data_seed,
+        streaming=options.dataset_streaming or bool(mixture.datasets and mixture.streaming),
+        encoding=options.dataset_encoding,
+        transform=load_function(options.dataset_transform, "transform") if options.dataset_transform else None,
+        skipped=[] if options.skip_bad_rows else None,
+        max_rows=options.max_rows,
+        skip_rows=options.skip_rows,
+        stratify_by=options.stratify_by,
+        additions=additions,
+    )
+    splits = _train_and_eval(options, loading, mixture, _eval_entry(options, mixture, args.eval_strategy != "no"))
+    for name in reward_names:
+        columns = [column for column in column_names(splits[0]) if not is_internal(column)]
+        refuse_missing_arguments(load_reward_function(name), [*columns, *loading.reader.mapped])
+    if loading.skipped is not None:
+        _report_skipped(loading.skipped, args.output_dir)
+    return splits
+
+
+def load_files(script_args: ScriptArguments, training_args: Any, task: str, mixture: Any) -> dict[str, Any]:
+    """Return the train and eval datasets under the script's split names, or exit with a message."""
+    from transformers import IntervalStrategy
+
+    train, test = script_args.dataset_train_split, script_args.dataset_test_split
+    if getattr(script_args, "dataset_eval_file", None) or mixture.test_split_size is not None:
         if train == test:
             raise SystemExit("error: --dataset_train_split and --dataset_test_split must differ.")
         if training_args.eval_strategy == "no":
             training_args.eval_strategy = IntervalStrategy.EPOCH
-    elif training_args.eval_strategy != "no" and train != test:
-        raise SystemExit(
-            "error: --eval_strategy is set, but there is nothing to evaluate on. Add --dataset_eval_file or "
-            "--test_split_size."
-        )
-    text_field = training_args.dataset_text_field if task == "sft" else "text"
-    seed = training_args.seed if training_args.data_seed is None else training_args.data_seed
-    streaming = options.dataset_streaming or bool(mixture.datasets and mixture.streaming)
-    skipped: list[dict[str, Any]] | None = [] if options.skip_bad_rows else None
     try:
-        reader = Reader(Task(task), getattr(training_args, "dataset_columns", None), text_field)
-        loading = Loading(reader, seed, streaming, options.dataset_encoding, transform, skipped)
-        train_dataset, eval_dataset = _train_and_eval(options, loading, mixture)
+        train_dataset, eval_dataset = load_rows(script_args, training_args, task, mixture)
     except (FileNotFoundError, ValueError) as error:
         raise SystemExit(f"error: {error}") from None
-    if skipped is not None:
-        _report_skipped(skipped, training_args.output_dir)
-    return {train: train_dataset} | ({} if eval_dataset is None else {test: eval_dataset})
+    return {train: train_dataset} | ({} if eval_dataset is None or test == train else {test: eval_dataset})
 
 
 def load_splits(script_args: FileScriptArguments, args: Any, mixture: Any, task: str) -> tuple[Any, Any]:

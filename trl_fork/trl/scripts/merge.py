@@ -1,6 +1,7 @@
 """`trl merge`: write an adapter and its base as one ordinary model, for serving."""
 
 import argparse
+import gc
 import sys
 import tempfile
 from pathlib import Path
@@ -11,12 +12,10 @@ import transformers
 
 from ..adapters.folders import has_file, hub_options, is_adapter_folder
 from ..adapters.loading import load_adapter_folder
+from ..adapters.merging import merged, probe_logits, refuse_different
 from ..adapters.stops import add_stop_token
 from ..escaping import escape
-from ..trainer.utils import create_model_from_path, get_config_model_id, model_accepts_images
-
-
-_TOLERANCE = 1e-3  # of the logits' spread
+from ..trainer.utils import changes_base_weights, create_model_from_path, get_config_model_id, model_accepts_images
 
 
 def _dequantized(path: str, architecture: Any, **kwargs: Any) -> Any:
@@ -32,60 +31,19 @@ def _dequantized(path: str, architecture: Any, **kwargs: Any) -> Any:
         ) from error
 
 
-def _logits(model: Any) -> torch.Tensor:
-    """Of a few tokens, the last of the vocabulary among them."""
-    size = model.config.get_text_config().vocab_size
-    ids = torch.linspace(0, size - 1, 12).long()[None]
-    with torch.no_grad():
-        return model.eval()(input_ids=ids.to(model.device)).logits.float()
-
-
-def _compare(actual: torch.Tensor, expected: torch.Tensor, what: str) -> None:
-    difference = (actual - expected).abs().max()
-    if not difference <= _TOLERANCE * max(float(expected.abs().max()), 1):
-        raise ValueError(
-            f"{what} gives other logits than the adapter (by {difference:.3g}), so nothing was written. Serve the "
-            "adapter itself, with PEFT."
-        )
-
-
-def _merged(model: Any) -> Any:
-    """An adapter may change a tied embedding and not the head, or the two in different ways."""
-    base = model.get_base_model()
-    config, head = base.config.get_text_config(), base.get_output_embeddings()
-    is_tied = head is not None and getattr(
-        config, "tie_word_embeddings", getattr(base.config, "tie_word_embeddings", False)
-    )
-    for layer in head.modules() if is_tied else ():
-        if type(layer) is torch.nn.Linear:
-            layer.weight = torch.nn.Parameter(layer.weight.detach().clone())
-    merged = model.merge_and_unload(safe_merge=True)
-    if is_tied:
-        head, embedding = merged.get_output_embeddings(), merged.get_input_embeddings()
-        merged.config.tie_word_embeddings = config.tie_word_embeddings = head.weight.equal(embedding.weight)
-        head.weight = embedding.weight if config.tie_word_embeddings else head.weight
-    return merged
-
-
-def _write(model: Any, folder: Path, dtype: torch.dtype, options: dict[str, Any]) -> torch.Tensor:
-    """Merge and save `model`, and return the logits of its weights as they were rounded."""
-    expected = _logits(model)
-    merged = _merged(model)
-    _compare(_logits(merged), expected, "The merged model")
-    source = get_config_model_id(merged.config)
+def _save(model: Any, folder: Path, options: dict[str, Any]) -> None:
+    source = get_config_model_id(model.config)
     if has_file(source, "tokenizer_config.json", **hub_options(options)):
-        kind = transformers.AutoProcessor if model_accepts_images(merged) else transformers.AutoTokenizer
+        kind = transformers.AutoProcessor if model_accepts_images(model) else transformers.AutoTokenizer
         processor = kind.from_pretrained(source, **options)
         processor.save_pretrained(folder)
-        if merged.can_generate():
-            add_stop_token(merged, getattr(processor, "tokenizer", processor).eos_token_id)
-    for weight in merged.parameters():
-        weight.data = weight.data.to(dtype)
-    merged.save_pretrained(folder)
-    return _logits(merged.float())
+        if model.can_generate():
+            add_stop_token(model, getattr(processor, "tokenizer", processor).eos_token_id)
+    model.save_pretrained(folder)
 
 
-def merge(folder: str, output_dir: str, dtype: str, trust_remote_code: bool, token: str | None = None) -> None:
+def merge(folder: str, output_dir: str, dtype: str, trust_remote_code: bool, token: str | None = None) -> str:
+    """Return a line on how far the logits of what was written are from the adapter's."""
     from peft import PeftConfig
 
     options: dict[str, Any] = {"trust_remote_code": trust_remote_code, "token": token}
@@ -97,23 +55,32 @@ def merge(folder: str, output_dir: str, dtype: str, trust_remote_code: bool, tok
     config = PeftConfig.from_pretrained(folder, token=token)
     if config.is_prompt_learning:
         raise ValueError(f"{folder} holds virtual tokens, which cannot be merged into weights.")
-    # In float32, so that the sum is rounded once
+    base = transformers.AutoConfig.from_pretrained(config.base_model_name_or_path, revision=config.revision, **options)
+    saved_dtype = str(base.dtype or "float32").removeprefix("torch.")
+    dtype = saved_dtype if dtype == "auto" else dtype
+    # Nothing may be rounded before the sum is, so the base stays in half precision only if it is saved and written so
+    held_dtype = dtype if dtype == saved_dtype and not changes_base_weights(config) else "float32"
     loading = options | {"device_map": None} | ({"num_labels": 1} if config.task_type == "SEQ_CLS" else {})
     kind = transformers.AutoModelForSequenceClassification if config.task_type == "SEQ_CLS" else None
-    model = load_adapter_folder(folder, kind, _dequantized, **loading)
-    if dtype == "auto":
-        base = transformers.AutoConfig.from_pretrained(
-            config.base_model_name_or_path, revision=config.revision, **options
-        )
-        dtype = str(base.dtype or "float32").removeprefix("torch.")
+    model = load_adapter_folder(folder, kind, _dequantized, dtype=held_dtype, **loading)
+    of_adapter = probe_logits(model)
+    model = merged(model, getattr(torch, dtype))
+    of_merged = probe_logits(model)
+    if dtype == "float32":
+        refuse_different(of_merged, of_adapter, "The merged model")
 
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent) as scratch:
         written = Path(scratch, "model")
-        expected = _write(model, written, getattr(torch, dtype), options)
+        _save(model, written, options)
         del model
-        _compare(_logits(create_model_from_path(str(written), kind, **loading)), expected, "The saved model")
+        gc.collect()  # or two models would be held at once
+        of_written = probe_logits(create_model_from_path(str(written), kind, dtype=dtype, **loading))
+        refuse_different(of_written, of_merged, "The saved model")
         written.replace(target)
+    remedy = "" if dtype == "float32" else " That rounding can change a close prediction: --dtype float32 avoids it."
+    difference = (of_written - of_adapter).abs().max()
+    return f"As written, in {dtype}, its logits differ from the adapter's by up to {difference:.2g}.{remedy}"
 
 
 def main(argv: list[str]) -> int:
@@ -126,9 +93,9 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--token", "--hub_token", help="For a gated or private base. By default, that of your login.")
     args = parser.parse_args(argv)
     try:
-        merge(args.model_name_or_path, args.output_dir, args.dtype, args.trust_remote_code, args.token)
+        comparison = merge(args.model_name_or_path, args.output_dir, args.dtype, args.trust_remote_code, args.token)
     except (OSError, ValueError) as error:
         sys.stderr.write(escape(f"error: {error}") + "\n")
         return 1
-    sys.stdout.write(escape(f"Wrote the merged model to {args.output_dir}. Its logits equal the adapter's.") + "\n")
+    sys.stdout.write(escape(f"Wrote the merged model to {args.output_dir}. {comparison}") + "\n")
     return 0

@@ -7,6 +7,7 @@ from typing import Any
 from trl.scripts.file_arguments import FileParser, FileScriptArguments, load_splits
 from trl.scripts.functions import load_reward_function
 from trl.scripts.stopping import StopOnSignal, take_signals
+from trl.scripts.summary import announce, sum_up
 
 
 @dataclass
@@ -23,7 +24,7 @@ class PPOScriptArguments(FileScriptArguments):
         default=None,
         metadata={
             "help": "Reward functions: `accuracy_reward`, `reasoning_accuracy_reward`, `think_format_reward`, "
-            "`get_soft_overlong_punishment`, `my_rewards.py:is_short`, or an import path."
+            "`get_soft_overlong_punishment`, a metric such as `exact_match`, `my_rewards.py:is_short`, or an import path."
         },
     )
     value_model_path: str | None = field(
@@ -63,10 +64,12 @@ def main(script_args: PPOScriptArguments, training_args: Any, model_args: Any, d
         peft_config=get_peft_config(model_args),
         reward_funcs=reward_funcs,
     )
+    announce(trainer)
     trainer.add_callback(StopOnSignal())
     trainer.train()
     trainer.save_model(training_args.output_dir)
     trainer.accelerator.print(f"Saved the policy to {training_args.output_dir}.")
+    sum_up(trainer, script_args, model_args.model_name_or_path, dataset_args)
     trainer.accelerator.end_training()
 
 

@@ -1,10 +1,7 @@
 """Reward functions that are called as `GRPOTrainer` calls them."""
 
-import asyncio
-import inspect
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping
 from statistics import fmean
 from typing import Any
 
@@ -12,16 +9,9 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
+from ...rewards.calling import call_reward_function, reward_arguments
 from ...trainer.utils import get_callable_name
 from .batches import Batch
-
-
-def _awaited(result: Awaitable[Any]) -> Any:
-    async def wait() -> Any:
-        return await result
-
-    with ThreadPoolExecutor(1) as pool:  # this thread may already run a loop, as in a notebook
-        return pool.submit(asyncio.run, wait()).result()
 
 
 class RewardFunctions:
@@ -49,28 +39,12 @@ class RewardFunctions:
         self._logged: defaultdict[str, list[float]] = defaultdict(list)
 
     def _arguments(self, trainer: Any, batch: Batch, rows: list[Any]) -> dict[str, Any]:
-        tokenizer, (prompt_ids, completion_ids) = trainer.prompt_collator.tokenizer, batch.unpadded()
         rows = [row if isinstance(row, Mapping) else {} for row in rows]
-        columns = {key: [row.get(key) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)}
-        prompts = columns.pop("prompt", None) or tokenizer.batch_decode(prompt_ids, skip_special_tokens=True)
-        texts = tokenizer.batch_decode(completion_ids, skip_special_tokens=True)
-        completions = [
-            text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
-            for prompt, text in zip(prompts, texts, strict=True)
-        ]
-        return (
-            columns
-            | batch.columns
-            | {
-                "prompts": prompts,
-                "prompt_endings": tokenizer.batch_decode([ids[-16:] for ids in prompt_ids]),
-                "completions": completions,
-                "completion_ids": completion_ids,
-                "trainer_state": trainer.state,
-                "log_extra": lambda column, values: None,  # it fills GRPO's table of training completions
-                "log_metric": lambda name, value: self._logged[name].append(float(value)),
-            }
-        )
+        arguments = reward_arguments(trainer.prompt_collator.tokenizer, rows, *batch.unpadded())
+        return arguments | batch.columns | {"trainer_state": trainer.state, "log_metric": self._log_metric}
+
+    def _log_metric(self, name: str, value: float) -> None:
+        self._logged[name].append(float(value))
 
     def __call__(self, trainer: Any, batch: Batch, indices: list[int], dataset: Any) -> Tensor:
         """Return each row's sum. It is NaN if a function says so, or if nothing scores the row."""
@@ -78,14 +52,7 @@ class RewardFunctions:
         totals, is_scored = [0.0] * len(batch), [self.has_reward_model] * len(batch)
         kwargs = self._arguments(trainer, batch, [dataset[index] for index in indices]) if self.functions else {}
         for (name, function), weight in zip(self.functions.items(), self.weights, strict=True):
-            rewards = function(**kwargs)
-            rewards = _awaited(rewards) if inspect.isawaitable(rewards) else rewards
-            if not hasattr(rewards, "__len__") or len(rewards) != len(batch):
-                raise ValueError(
-                    f"The reward function `{name}` returned {str(rewards)[:80]} for {len(batch)} completions. It must "
-                    "return a list with one number, or `None`, for each."
-                )
-            for row, reward in enumerate(rewards):
+            for row, reward in enumerate(call_reward_function(function, kwargs)):
                 if reward is not None:
                     totals[row], is_scored[row] = totals[row] + weight * float(reward), True
                     self._logged[f"rewards/{name}/mean"].append(float(reward))

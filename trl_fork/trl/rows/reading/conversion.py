@@ -106,10 +106,11 @@ def _chat(row: Row, layout: Layout, joins_text: bool) -> list[Any]:
             "a turn of its answer is marked as not trained, but KTO scores whole answers. Remove the mark."
         )
     history = read_history(row[layout.history]) if layout.history else []
-    system = row[layout.system] if layout.system else None
+    systems = [row[name] for name in (layout.system, layout.default_system) if name]
+    system = next((text for text in systems if text and str(text).strip()), None)
     # As in LLaMA-Factory and ms-swift, a conversation's own system turn wins over the column
     has_system = (prompt or answers[0])[0]["role"] in ("system", "developer")
-    opening = read_turns(system, "system") if system and str(system).strip() and not has_system else []
+    opening = read_turns(system, "system") if system and not has_system else []
     if len(opening) > 1 and all(turn["role"] == "system" for turn in opening):  # blocks of one prompt
         opening = [{"role": "system", "content": "\n".join(map(text_of, opening))}]
     if layout.system in GEMINI_SYSTEMS:  # whose role Gemini ignores

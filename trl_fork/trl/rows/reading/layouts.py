@@ -40,6 +40,13 @@ _DESCRIPTIONS = {
 _OPTION = "dataset_columns"
 # The column that marks the rows of a mixture, which are read already. For a conversation it names its former column.
 READ_FROM = "trl_read_from"
+# The column that holds `--system_prompt`, for the rows that have none of their own
+GIVEN_SYSTEM = "trl_system_prompt"
+
+
+def is_internal(column: str) -> bool:
+    """Whether a column is one that we added to the user's."""
+    return column.startswith("trl_")
 
 
 def known_layouts(task: Task, text_field: str = "text") -> list[tuple[str, ...]]:
@@ -102,6 +109,8 @@ class Layout:
             Whether the row is a conversation, rather than plain text.
         label, system, input, history, tools (`str`, *optional*):
             The columns of KTO's label, the system prompt, the question's second part, earlier exchanges and tools.
+        default_system (`str`, *optional*):
+            The column of the system prompt for a row that has none.
     """
 
     task: Task
@@ -113,12 +122,13 @@ class Layout:
     input: str | None = None
     history: str | None = None
     tools: str | None = None
+    default_system: str | None = None
 
     @property
     def columns(self) -> list[str]:
         """The columns that are read."""
         names = (self.system, self.history, self.prompt, self.input, *self.answers, self.label, self.tools)
-        return [name for name in names if name is not None]
+        return [name for name in (*names, self.default_system) if name is not None]
 
     @property
     def targets(self) -> tuple[str, ...]:
@@ -174,6 +184,7 @@ def _refuse_unread_prompt(layout: Layout, rows: list[Row]) -> None:
     if 5 * sum(not _shares_prompt(row) for row in rows) < len(rows):
         return
     unread = [name for name in rows[0] if name not in (*layout.columns, *MEDIA_COLUMNS) and _has_text(rows, name)]
+    unread = [name for name in unread if not is_internal(name)]
     unread = [name for name in unread if not all(_holds_prompt(row, name) for row in rows)]
     if unread:
         longest = max(unread, key=lambda name: sum(len(str(row[name])) for row in rows))
@@ -220,6 +231,11 @@ def recognise(rows: list[Row], task: Task, text_field: str, chosen: Collection[s
     if names is None or (names[0] in _RARE_CHATS and not isinstance(first[names[0]], list)):
         raise UnknownLayout(first, task, text_field)
     if names[0] in TOKENS or (names == (text_field,) and isinstance(first[text_field], str | None)):
+        if GIVEN_SYSTEM in first:
+            raise ValueError(
+                f"`{names[0]}` is not a conversation, so it has no place for --system_prompt. Leave that out, or name a "
+                f'question and an answer in `{_OPTION}`, such as {{"question": "text", "answer": "your_column"}}.'
+            )
         return None
 
     label = _first(names, LABELS)
@@ -237,14 +253,15 @@ def recognise(rows: list[Row], task: Task, text_field: str, chosen: Collection[s
     is_plain = is_plain and not any(isinstance(first[name], list | dict) for name in own)
     systems = (*SYSTEMS, "instructions") if prompt == "input" or "instructions" in chosen else SYSTEMS  # OpenAI's
     system, history = _first(systems, first), _first(["history"], first)
-    is_chat = not is_plain or any(name in chosen for name in (system, history) if name)
+    default_system = _first([GIVEN_SYSTEM], first)
+    is_chat = not is_plain or default_system is not None or any(name in chosen for name in (system, history) if name)
     is_question = prompt in QUESTIONS and prompt != "input" and isinstance(first[prompt], str | None)
     has_input = is_question and (
         prompt != "prompt" or "input" in chosen or not set(answers) <= {*_PAIRS[0], "completion"}
     )
     second = _first(["input"], first) if has_input else None
     tools = _first(TOOLS, first) if is_chat else None
-    layout = Layout(task, prompt, answers, is_chat, label, system, second, history, tools)
+    layout = Layout(task, prompt, answers, is_chat, label, system, second, history, tools, default_system)
 
     if prompt is None and "chosen" in names and "prompt" not in chosen:
         _refuse_unread_prompt(layout, rows)

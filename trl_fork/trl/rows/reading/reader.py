@@ -1,10 +1,11 @@
 """Read a dataset of any known layout as one in trl's own format."""
 
+import difflib
 import json
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from typing import Any, cast
@@ -18,7 +19,7 @@ from ...media import MEDIA_COLUMNS, Row, naming_row, undecoded
 from ...media.scanning import with_columns
 from ..task import Task
 from .conversion import convert
-from .layouts import READ_FROM, TOKENS, Layout, known_names, recognise
+from .layouts import ANSWERS, GIVEN_SYSTEM, READ_FROM, TOKENS, Layout, is_internal, known_names, recognise
 from .storage import Data, column_names, is_readable, leaves, map_rows, restored, rows_of, stored, tables
 from .turns import LOSS_KEYS
 
@@ -96,16 +97,21 @@ def _is_unchanged(text: Dataset, converter: _Converter) -> bool:
 
 @dataclass
 class Reading:
-    """A `dataset` in trl's own format, its former `layout`, `notes` on that, and whether it `has_text` to render."""
+    """
+    A `dataset` in trl's own format, its former `layout`, `notes` on that, and whether it `has_text` to render.
+
+    `warnings` name the columns that look as if they were meant to be read, and are not.
+    """
 
     dataset: Data
     layout: Layout | None = None
     notes: list[str] = field(default_factory=list)
     has_text: bool = False
+    warnings: list[str] = field(default_factory=list)
 
     def announced(self) -> Data:
-        """Log the notes, and return the dataset."""
-        for note in self.notes:
+        """Log the warnings and the notes, and return the dataset."""
+        for note in (*self.warnings, *self.notes):
             warn(note)
         return self.dataset
 
@@ -139,21 +145,37 @@ class Reader:
         known = known_names(self.task, self.text_field)
         if not isinstance(self.columns, Mapping | None):
             raise ValueError('`dataset_columns` must be a dictionary, such as {"prompt": "your_column"}.')
-        if unknown := sorted({ours for ours, theirs in (self.columns or {}).items() if theirs is not None} - known):
+        unknown = sorted(self.mapped.keys() - known)
+        if not self.task.answers:  # any name but a typo of ours may be an argument of a reward function
+            unknown = [name for name in unknown if difflib.get_close_matches(name, known, cutoff=0.85)]
+        if unknown:
             raise ValueError(
                 f"`dataset_columns` maps our names to your columns, but {unknown} are not among ours: {sorted(known)}."
             )
 
+    @property
+    def mapped(self) -> dict[str, str]:
+        """`columns`, without those that it leaves out."""
+        return {ours: theirs for ours, theirs in (self.columns or {}).items() if theirs is not None}
+
+    def for_task(self, task: Task) -> "Reader":
+        """A reader of the same columns, as far as `task` knows them."""
+        known = known_names(task, self.text_field)
+        columns = {ours: theirs for ours, theirs in (self.columns or {}).items() if theirs is None or ours in known}
+        return replace(self, task=task, columns=columns or None)
+
     def renames(self, names: list[str]) -> dict[str, str]:
         """The name under which each column is read. One that is left out is not in the result."""
         columns = self.columns or {}
-        missing = {ours: theirs for ours, theirs in columns.items() if theirs is not None and theirs not in names}
+        missing = {ours: theirs for ours, theirs in self.mapped.items() if theirs not in names}
+        if not self.task.answers:  # prompts may come with or without their answers
+            missing = {ours: theirs for ours, theirs in missing.items() if ours not in ANSWERS}
         is_prepared = any(name in (*TOKENS, READ_FROM) and name not in columns.values() for name in names)
         if is_prepared or (missing and all(ours in names for ours in missing)):  # an eval set may have our names
             return {name: name for name in names}
         if missing:
             raise ValueError(f"`dataset_columns` names {list(missing.values())}, but the columns are {names}.")
-        renames = {theirs: ours for ours, theirs in columns.items() if theirs is not None}
+        renames = {theirs: ours for ours, theirs in self.mapped.items()}
         return {name: renames.get(name, name) for name in names if name in renames or name not in columns}
 
     def renamed(self, dataset: Data) -> Data:
@@ -198,6 +220,34 @@ class Reader:
         # Trainers tell a conversation from plain text by whichever of these columns they come upon
         return [name for name in unread if name in ("prompt", "conversations") or not isinstance(first[name], list)]
 
+    def _refuse_unread_mapping(self, given: list[str], layout: Layout | None, name: str) -> None:
+        """`given` are the dataset's columns before they were renamed."""
+        tokens = [column for column in given if column in TOKENS]
+        read = (
+            layout.columns
+            if layout
+            else tokens or [ours for ours in self.mapped if ours in TOKENS] or [self.text_field]
+        )
+        for ours, theirs in self.mapped.items():
+            is_applied = theirs in given and not (tokens and ours in given)
+            if not is_applied or ours in (*read, *TOKENS, *MEDIA_COLUMNS, "chat_template_kwargs"):
+                continue
+            remedy = f'Name all the columns to read, or set {{"{theirs}": null}}.'
+            if read == [self.text_field]:
+                remedy = how_to_train(theirs, self.mapped.get(self.text_field, self.text_field))
+            raise ValueError(
+                escape(
+                    f"`dataset_columns` maps `{theirs}` to `{ours}`, but of the {name} dataset only {read} would be read. {remedy}"
+                )
+            )
+
+    def row_reader(self, dataset: Dataset | IterableDataset, name: str = "train") -> Callable[[Row, int], Row]:
+        """Return a function that reads one row of `dataset`, given with its number."""
+        renames, renamed = self.renames(column_names(dataset)), self.renamed(dataset)
+        layout = self._layout(self._head(renamed), name)
+        converter = layout and _Converter(layout, renamed.features or Features(), self.joins_text, name)
+        return partial(_read_row, renames, converter)
+
     def faults(self, rows: Mapping[int, Row]) -> dict[int, str]:
         """Why some of these renamed rows cannot be read. What is wrong with them all is left for a call to say."""
         try:
@@ -220,6 +270,7 @@ class Reader:
 
     def __call__(self, dataset: Data, name: str = "train") -> Reading:
         """Read `dataset`. Its rows keep their order, and if none has to change, it stays the very same object."""
+        given = column_names(dataset) if self.columns and is_readable(dataset) else []
         dataset = self.renamed(dataset)
         if not is_readable(dataset) or not (rows := self._head(dataset)):
             return Reading(dataset)
@@ -227,31 +278,44 @@ class Reader:
             return Reading(dataset, Layout(self.task, None, (), _has_conversations(dataset)), has_text=True)
         layout = self._layout(rows, name)
         if self.task.answers:
+            self._refuse_unread_mapping(given, layout, name)
             dataset = _refusing_weights(dataset, [key for key in LOSS_KEYS if key in rows[0]], name)
         labels = [column for column in ("video", "videos") if _holds_labels([row.get(column) for row in rows])]
-        notes = [
+        warnings = [
             f"The `{column}` column of the {name} dataset holds no files or frames, so it is not read."
             for column in labels
         ]
         if left_out := self._left_out(rows, layout) + labels:
             dataset = dataset.remove_columns(left_out)
         if layout is None:
-            return Reading(dataset, None, notes, self.task is Task.SFT and "input_ids" not in rows[0])
+            has_text = self.task is Task.SFT and "input_ids" not in rows[0]
+            warnings += [
+                f"Only `{self.text_field}` of the {name} dataset is trained. {how_to_train(column, self.text_field)}"
+                for column in left_out
+                if has_text and column in ("labels", "completion")
+            ]
+            return Reading(dataset, None, [], has_text, warnings)
 
         converter = _Converter(layout, dataset.features or Features(), self.joins_text, name)
         example = converter(rows[0], 0)
-        kept = [] if self.task.answers else [column for column in layout.columns if column != layout.history]
+        kept = (
+            []
+            if self.task.answers
+            else [column for column in layout.columns if column not in (layout.history, GIVEN_SYSTEM)]
+        )
         consumed = [column for column in layout.columns if column not in (*kept, *example)]
         result = self._converted(dataset, converter, example, consumed)
         is_rewritten = any(rows[0].get(column) != example[column] for column in layout.targets)
+        notes = []
         if is_rewritten or (result is not dataset and isinstance(dataset, Dataset)):
             form = "a conversation" if layout.is_chat else "plain text"
             mapping = f", after applying {json.dumps(dict(self.columns))}" if self.columns else ""
-            note = f"Read {layout.columns} of the {name} dataset as {form} in {list(layout.targets)}{mapping}."
+            own = [column for column in rows[0] if not is_internal(column)]
+            note = f"Read {[column for column in layout.columns if not is_internal(column)]} of the {name} dataset as {form} in {list(layout.targets)}{mapping}."
             read = (*layout.columns, *MEDIA_COLUMNS, "chat_template_kwargs")
-            unread = [column[:60] for column in rows[0] if column not in read and self.task.answers]
+            unread = [column[:60] for column in own if column not in read and self.task.answers]
             notes.append(f"{note} Not read: {unread[:30]}." if unread else note)
-        return Reading(result, layout, notes, True)
+        return Reading(result, layout, notes, True, warnings)
 
     def _converted(self, dataset: Data, converter: _Converter, example: dict[str, Any], consumed: list[str]) -> Data:
         if isinstance(dataset, IterableDataset):
@@ -271,6 +335,17 @@ class Reader:
         if any(name in MEDIA_COLUMNS for name in others):
             return with_columns(rest, converted)
         return datasets.concatenate_datasets([rest, converted], axis=1)
+
+
+def how_to_train(answer: str, question: str) -> str:
+    """The remedy for a column of answers beside one that is read as running text."""
+    mapping = json.dumps({"question": question, "answer": answer}, ensure_ascii=False)
+    return f"To train `{answer}` as the answer to `{question}`, set `dataset_columns` to {mapping}."
+
+
+def _read_row(renames: dict[str, str], converter: _Converter | None, row: Row, index: int) -> Row:
+    renamed = {ours: row[theirs] for theirs, ours in renames.items() if theirs in row}
+    return renamed if converter is None else converter(renamed, index)
 
 
 def _has_conversations(mixture: Data) -> bool:

@@ -12,8 +12,11 @@ from datasets import Dataset, IterableDataset, Json, Value
 from datasets.fingerprint import Hasher
 
 from ... import __version__
+from ...escaping import escape
 from ...media import Row
 
+
+_WARNED = "trl warned: "
 
 Data = Any  # a `Dataset`, an `IterableDataset`, or whatever else the user's own collator can read
 
@@ -27,6 +30,16 @@ def is_readable(dataset: Data) -> bool:
 
 def column_names(dataset: Dataset | IterableDataset) -> list[str]:
     return dataset.column_names or list(next(iter(dataset), ()))
+
+
+def note_warnings(dataset: Dataset | IterableDataset, warnings: list[str]) -> None:
+    """Keep the warnings of loading a dataset in its description, which survives sampling, splitting and mixing."""
+    dataset.info.description = "\n".join(_WARNED + escape(text) for text in warnings)
+
+
+def noted_warnings(dataset: Data) -> list[str]:
+    lines = dataset.info.description.splitlines() if isinstance(dataset, Dataset | IterableDataset) else []
+    return [line.removeprefix(_WARNED) for line in dict.fromkeys(lines) if line.startswith(_WARNED)]
 
 
 def rows_of(batch: Row) -> Iterator[Row]:

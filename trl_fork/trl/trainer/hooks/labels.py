@@ -1,6 +1,7 @@
 """Add the label check to a trainer."""
 
 import copy
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -11,7 +12,7 @@ from datasets import Dataset, IterableDataset
 from torch.utils.data import DataLoader
 
 from ...escaping import escape
-from ...label_check import LabelCheckError, LabelReport
+from ...label_check import Finding, LabelCheckError, LabelReport
 from ...label_check.overlap import overlap
 from ...label_check.rendering import show
 from ...label_check.scan import Scan
@@ -29,6 +30,7 @@ _MEDIA_ATTRIBUTES = [f"{kind}_token_{name}" for kind in ("image", "video", "audi
 
 class LabelHooks(RowHooks):
     _watch: Watch | None = None
+    _label_findings: Sequence[list[Finding]] = ()  # of each dataset, in the last `train()`
 
     def _preparation(self, name: str, final: Any) -> Prepared:
         """How a dataset was prepared. One that was put in place afterwards is taken as it is."""
@@ -121,7 +123,9 @@ class LabelHooks(RowHooks):
         message, cause = [""], None
         if self.is_world_process_zero():
             try:
-                errors = [finding for report in self.show_labels() for finding in report.errors]
+                reports = self.show_labels()
+                self._label_findings = [report.findings for report in reports]
+                errors = [finding for report in reports for finding in report.errors]
                 lines = [escape(f"- {item.dataset} dataset: {item.summary()}. {item.message}") for item in errors]
                 if errors:
                     accept = f"accept_label_findings={list(dict.fromkeys(item.code for item in errors))}"
@@ -132,12 +136,13 @@ class LabelHooks(RowHooks):
             raise LabelCheckError(message[0]) from cause
 
     def _watch_labels(self) -> None:
-        datasets = self._named_datasets()
+        datasets, self._label_findings = self._named_datasets(), []
         for name, final in datasets.items():
             prepared = self._preparation(name, final)
             share = 1 if len(datasets) == 1 else 0.7 if name == "train" else 0.3 / (len(datasets) - 1)
             watch = Watch(self._subject(prepared), name, prepared, _SECONDS * share)
             watch.start()
+            self._label_findings.append(watch.findings)
             if name == "train" and not watch.subject.is_builtin:
                 self._watch = watch
 

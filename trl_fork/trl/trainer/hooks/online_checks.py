@@ -4,6 +4,7 @@ from datasets import Dataset
 
 from ...label_check import Finding, LabelReport
 from ...label_check.prompts import PromptScan
+from ...label_check.reading import file_findings
 from ...label_check.rendering import show
 from ...label_check.sources import STREAM_ROWS
 from ...rows import Renderer
@@ -30,6 +31,7 @@ class OnlineCheckHooks(RunHooks):
                 reports.append(
                     self._scan(dataset, name, len(dataset) if isinstance(dataset, Dataset) else STREAM_ROWS)
                 )
+                reports[-1].findings += file_findings(dataset, name, self.args)
                 show(reports[-1].render)
         return reports
 
@@ -37,7 +39,8 @@ class OnlineCheckHooks(RunHooks):
         findings, dataset = super()._first_findings(), self.train_dataset
         has_prompts = is_readable(dataset) and getattr(self, "rollout_func", None) is None
         if has_prompts and self.args.check_dataset_labels and "prompt" in column_names(dataset):
-            return findings + [finding for report in self.show_labels() for finding in report.findings]
+            shown = [finding for report in self.show_labels() for finding in report.findings]
+            return findings + [finding for finding in shown if finding.code != "file_warning"]  # loading logged that
         if (
             has_prompts and isinstance(dataset, Dataset) and "prompt" in dataset.column_names
         ):  # a stream may keep state

@@ -264,7 +264,7 @@ class RowHooks(Trainer):
         prepared = Prepared(name, self._renderer(processing_class, args), dataset, dataset, dataset)
         if not self._collation.is_skipped and (upstream is not None or self._collation.encodes):
             reading = self._reading(dataset, name, self._reader(processing_class, args), is_formatted)
-            self._surveyed, prepared.layout = None, reading.layout
+            self._surveyed, prepared.layout, prepared.warnings = None, reading.layout, reading.warnings
             if self._is_batchwise(reading.announced(), args, is_formatted):
                 prepared.final = self._leave_to_collator(prepared, reading.dataset, args)
             elif upstream is not None:

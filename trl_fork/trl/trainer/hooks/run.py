@@ -33,7 +33,8 @@ class RunHooks(Trainer):
 
     def _first_findings(self) -> list[Finding]:
         model: Any = getattr(self, "policy_model", self.model)
-        faults = setup_faults(model, self.args)
+        rates = [group.get("initial_lr", group["lr"]) for group in self.optimizer.param_groups]
+        faults = setup_faults(model, self.args, max(float(rate or 0) for rate in rates))
         findings = [Finding.of(fault, None, "train", self.args) for fault in faults]
         evals = self.eval_dataset if isinstance(self.eval_dataset, dict) else {"eval": self.eval_dataset}
         for name, dataset in evals.items():

@@ -1,0 +1,39 @@
+"""Score generated answers with reward functions and a reward model."""
+
+from dataclasses import replace
+
+from ..generation_eval.decoding import Answer
+from ..generation_eval.questions import Question
+from ..rewards.calling import RewardFunction, call_reward_function, reward_arguments
+from ..rows import Example, Renderer, Task
+from ..trainer.utils import get_callable_name
+from .candidate import Candidate
+from .rows import EvalRows
+
+
+REWARD = "reward/"  # before the name of each
+
+
+def rewards_of(
+    rows: EvalRows,
+    questions: list[Question],
+    answers: list[Answer],
+    renderer: Renderer,
+    functions: list[RewardFunction],
+    reward_model: Candidate | None,
+) -> dict[str, list[float | None]]:
+    """Return each reward's value for each answer. Every row has the same number of `answers`, one after another."""
+    places = [at for at in range(len(rows)) for _ in range(len(answers) // len(rows))]
+    columns = [{**rows.given[at], **rows.read[at]} for at in places]
+    prompt_ids = [questions[at].prompt.ids for at in places]
+    arguments = reward_arguments(renderer.tokenizer, columns, prompt_ids, [answer.ids for answer in answers])
+    rewards = {}
+    for index, function in enumerate(functions):
+        name = REWARD + get_callable_name(function)
+        rewards[f"{name}_{index}" if name in rewards else name] = call_reward_function(function, arguments)
+    if reward_model is not None:
+        prompts = [Example.from_row(row, reward_model.renderer.processing_class, Task.GRPO) for row in rows.read]
+        pairs = zip(places, arguments["completions"], strict=True)
+        whole = [replace(prompts[at], answers=[completion]).without_prompt() for at, completion in pairs]
+        rewards[f"{REWARD}model"] = [score for (score,) in reward_model.rewards(reward_model.renderer.encode(whole))]
+    return rewards
