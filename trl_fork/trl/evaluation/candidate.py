@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers.utils import cached_file
 
 from ..adapters.folders import has_file, is_adapter_folder
+from ..adapters.merging import merged
 from ..generation_eval.decoding import Answer, answering, batches_of, generation_config
 from ..generation_eval.questions import Question
 from ..prefix_sharing.support import set_prefix_sharing, sharing_of
@@ -43,6 +44,16 @@ def _version(path: str, model: Any) -> object:
     return path, getattr(model.config, "_commit_hash", None), [file.stat().st_mtime_ns for file in weights]
 
 
+def _merged_if_exact(model: Any) -> Any:
+    """A merged LoRA is quicker, and in float32 the sum loses nothing."""
+    config = model.active_peft_config if is_peft_model(model) else None
+    is_lora = (
+        config is not None and config.peft_type == "LORA" and not getattr(config, "alora_invocation_tokens", None)
+    )
+    is_float32 = all(weight.dtype == torch.float32 for weight in model.parameters())
+    return merged(model, torch.float32) if is_lora and is_float32 and model.device.type == "cpu" else model
+
+
 def _contents(rows: list[Encoded]) -> list[bytes]:
     sequences = ([(item.ids, item.trained) for item in row.sequences] for row in rows)
     media = ((row.example.media.images, row.example.media.videos) for row in rows)
@@ -59,7 +70,7 @@ class Candidate:
             kind = transformers.AutoModelForSequenceClassification
             self.model = create_model_from_path(path, kind, num_labels=1, **options).eval()
         else:
-            self.model = create_model_from_path(path, **options).eval()
+            self.model = _merged_if_exact(create_model_from_path(path, **options)).eval()
             add_fused_lm_head(self.model.get_base_model() if is_peft_model(self.model) else self.model)
         kind = transformers.AutoProcessor if model_accepts_images(self.model) else transformers.AutoTokenizer
         self.renderer = Renderer(kind.from_pretrained(get_config_model_id(self.model.config), **trust))

@@ -4,12 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from transformers import Trainer, TrainerCallback
 
 from ..escaping import warn
 from ..label_check import Finding
 from ..label_check.codes import Fault
+from .harm import RolloutHistory, falling_answers, worse_than_best
 from .weights import WeightSample
 
 
@@ -31,11 +33,14 @@ class Rollout:
             Whether any completion that is trained on was preferred to another.
         unfinished (`float`):
             The share of the completions that were cut off.
+        kl (`float`, *optional*):
+            The KL divergence from the reference, for each token, if there is a reference.
     """
 
     reward: float
     has_signal: bool
     unfinished: float
+    kl: float | None = None
 
 
 class RunWatch(TrainerCallback):
@@ -82,6 +87,8 @@ class RunWatch(TrainerCallback):
         self.steps = 0  # those that should have moved `weights`
         self.is_stale = False
         self.rollout: Rollout | None = None
+        self.history = RolloutHistory()
+        self.sampled = 0, 0  # tokens and episodes, which grow only with a new rollout
         self.streaks: Counter[str] = Counter()
         for finding in self.first_findings():
             self._report(finding)
@@ -140,7 +147,12 @@ class RunWatch(TrainerCallback):
             )
 
     def _step(self) -> Iterator[Fault]:
-        self.rollout = rollout = self.last_rollout() or self.rollout  # a step may train on an earlier one again
+        latest = self.last_rollout()
+        tokens = self.trainer.state.num_input_tokens_seen, getattr(self.trainer.state, "episode", 0)
+        if latest is not None and tokens != self.sampled:
+            self.sampled = tokens
+            yield from self.history.add(latest.reward, latest.kl, self.trainer.state.global_step)
+        self.rollout = rollout = latest or self.rollout  # a step may train on an earlier one again
         if rollout is not None:
             for name, goes_on in (
                 ("no signal", not rollout.has_signal),
@@ -168,6 +180,10 @@ class RunWatch(TrainerCallback):
 
     def _end(self) -> Iterator[Fault]:
         yield from self._not_finite()
+        held_out = self.trainer.eval_dataset
+        parts = held_out.values() if isinstance(held_out, dict) else [held_out]
+        rows = sum(len(part) for part in parts if hasattr(part, "__len__"))
+        yield from worse_than_best(self.trainer.state.log_history, self.trainer.args, rows)
         steps = self.trainer.state.global_step
         if _FEWEST_STEPS <= steps < STEPS:
             yield from self._streaks(steps)
@@ -187,6 +203,9 @@ class RunWatch(TrainerCallback):
         numbers = [logs[name] for name in ("loss", "grad_norm") if logs.get(name) is not None]
         if not all(map(math.isfinite, numbers)) or logs.get("loss") == 0 and "grad_norm" not in logs:
             self._check(self._not_finite)
+        self._check(
+            partial(falling_answers, logs, getattr(self.trainer.args, "beta", 0), self.trainer.state.global_step)
+        )
 
     def on_train_end(self, *args: object, **kwargs: object) -> None:
         self._check(self._end)

@@ -28,6 +28,11 @@ def whiten(values: Tensor, mask: Tensor, keep_mean: bool = False) -> Tensor:
     return ((values - mean) / (variance + 1e-8).sqrt() + keep_mean * mean).masked_fill(~mask, 0)
 
 
+def rescale(values: Tensor, mask: Tensor) -> Tensor:
+    """Scale to variance 1, with no shift: a shift of each token's reward would be a reward for length."""
+    return values if mask.sum() < 2 else values / (values[mask].var() + 1e-8).sqrt()
+
+
 def estimate_advantages(
     rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float
 ) -> tuple[Tensor, Tensor]:

@@ -19,13 +19,14 @@ class Experience:
     batch: Batch
     logprobs: Tensor
     values: Tensor
-    kl: Tensor
+    kl: Tensor  # as it is penalized
+    logged_kl: Tensor
     scores: Tensor
 
     def row_metrics(self, kl_coef: float) -> dict[str, Tensor]:
         kl = self.kl.sum(1)
         return {
-            "objective/kl": kl,
+            "objective/kl": self.logged_kl.sum(1),
             "objective/entropy": -self.logprobs.sum(1),
             "objective/non_score_reward": -kl_coef * kl,
             "objective/rlhf_reward": self.scores - kl_coef * kl,

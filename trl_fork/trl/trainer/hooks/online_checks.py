@@ -54,4 +54,4 @@ class OnlineCheckHooks(RunHooks):
         unfinished = metrics["completions/clipped_ratio"]
         has_signal = metrics["frac_reward_zero_std"] < 1 and any(self._logs["advantages"])
         is_masked = self.args.mask_truncated_completions and unfinished == 1
-        return Rollout(metrics["reward"], has_signal and not is_masked, unfinished)
+        return Rollout(metrics["reward"], has_signal and not is_masked, unfinished, metrics.get("kl"))

@@ -1,8 +1,12 @@
-"""Give a mixture's held-out rows one loss, beside that of each source."""
+"""Give a mixture's held-out rows one value of each main metric, beside that of each source."""
 
+from statistics import fmean
 from typing import Any
 
 from transformers import Trainer
+
+
+_MEANS = ("loss", "reward", "accuracy", "margin", "rewards/accuracies", "rewards/margins", "exact_match")
 
 
 class SourceHooks(Trainer):
@@ -11,9 +15,12 @@ class SourceHooks(Trainer):
     ) -> dict[str, float]:
         metrics = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix, **kwargs)
         names = self.eval_dataset if eval_dataset is None and isinstance(self.eval_dataset, dict) else ()
-        rows = {f"{metric_key_prefix}_{name}_loss": name.rows for name in names if hasattr(name, "rows")}
-        if rows and rows.keys() <= metrics.keys():
-            loss = sum(metrics[key] * count for key, count in rows.items()) / sum(rows.values())
-            metrics[f"{metric_key_prefix}_loss"] = loss
-            self.log({f"{metric_key_prefix}_loss": loss})
-        return metrics
+        sources = {f"{metric_key_prefix}_{name}": name.rows for name in names if hasattr(name, "rows")}
+        means = {}
+        for metric in _MEANS if sources else ():
+            values = [metrics.get(f"{prefix}_{metric}") for prefix in sources]
+            if None not in values:
+                means[f"{metric_key_prefix}_{metric}"] = fmean(values, list(sources.values()))
+        if means:
+            self.log(dict(means))
+        return metrics | means
