@@ -1,7 +1,6 @@
 # What every command of banking77.sh shares. It suits a CPU: on a GPU, remove the last two lines.
 dataset_columns: {question: text, answer: category}
 system_prompt: Name the intent of the bank's customer.
-generation_kwargs: {max_new_tokens: 20}
 per_device_eval_batch_size: 128
 logging_steps: 10
 save_total_limit: 1

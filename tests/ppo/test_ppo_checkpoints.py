@@ -8,6 +8,7 @@ from datasets import Dataset
 from transformers import AutoModelForSequenceClassification
 
 from tests.tiny_checkpoints import TRANSFORMERS_4, arguments, checkpoint, load, logged, run_two_processes
+from tests.trainers import build
 from trl.experimental.ppo import PPOConfig, PPOTrainer
 
 
@@ -112,15 +113,39 @@ def test_other_batches_are_refused(first_run, tmp_path, change):
         trainer_for(tmp_path, **change).train(resume_from_checkpoint=str(first_run[0] / "checkpoint-2"))
 
 
-def test_a_later_checkpoint_of_an_earlier_run_is_refused(first_run, tmp_path):
+@pytest.mark.parametrize("is_second_release", [False, True])
+def test_a_later_checkpoint_of_an_earlier_run_is_passed_over(first_run, tmp_path, caplog, is_second_release):
     folder = shutil.copytree(first_run[0], tmp_path / "copy")
     trainer_for(folder, max_steps=2).train()
-    with pytest.raises(ValueError, match="checkpoint-4 was left by an earlier run"):
-        trainer_for(folder).train(resume_from_checkpoint=True)
+    if is_second_release:
+        for path in folder.rglob("*run.json"):
+            path.unlink()
+        (folder / "latest_checkpoint.txt").write_text("checkpoint-2\n")
+    assert trainer_for(folder, max_steps=3).train(resume_from_checkpoint=True).global_step == 3
+    assert "checkpoint-4 was left by an earlier run" in caplog.text
+
+
+def test_a_reward_function_that_fails_costs_no_update(tmp_path):
+    def judge(completion_ids, trainer_state, **kwargs):
+        if trainer_state.global_step == 3 and not (tmp_path / "a/checkpoint-3").exists() and not outputs:
+            raise TimeoutError
+        return [float(sum(ids) % 2) for ids in completion_ids]
+
+    outputs = []
+    trainers = [
+        build("ppo", DATASET, reward_funcs=judge, max_steps=4, save_strategy="steps", output_dir=tmp_path / name)
+        for name in "aab"
+    ]
+    with pytest.raises(TimeoutError, match="checkpoint-3"):
+        trainers[0].train()
+    outputs.append(trainers[1].train(True))
+    outputs.append(trainers[2].train())
+    assert outputs[0].training_loss == pytest.approx(outputs[1].training_loss)
+    torch.testing.assert_close(weights(trainers[1]), weights(trainers[2]))
 
 
 def test_a_checkpoint_of_the_first_release_resumes(first_run, tmp_path):
-    later = shutil.ignore_patterns("ppo_settings.json", "latest_checkpoint.txt", "checkpoint-[34]")
+    later = shutil.ignore_patterns("ppo_settings.json", "*run.json", "checkpoint-[34]")
     folder = shutil.copytree(first_run[0], tmp_path / "copy", ignore=later)
     with pytest.raises(ValueError, match="batch_size was 4 and is 8"):
         trainer_for(folder, per_device_train_batch_size=4).train(resume_from_checkpoint=True)

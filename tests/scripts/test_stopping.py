@@ -1,3 +1,5 @@
+import ast
+import itertools
 import os
 import shlex
 import signal
@@ -78,10 +80,41 @@ def test_ctrl_c_and_the_printed_command_give_an_unbroken_run(tmp_path):
     assert all(resumed[name].equal(unbroken[name]) for name in unbroken)
 
 
-def test_two_processes_write_one_whole_checkpoint(tmp_path):
-    resume = stop(command(tmp_path, "out", processes=2, steps=10**6), os.kill, signal.SIGTERM)
+def test_two_processes_go_on_after_a_crash_and_are_not_restarted_after_a_signal(tmp_path):
+    flags = [*command(tmp_path, "out", processes=2, steps=10**6), "--max_restarts", "2"]
+    flags += ["--save_strategy", "steps", "--save_steps", "8", "--save_total_limit", "1"]
+    with training(flags) as launcher:
+        psutil.Process(launcher.pid).children()[0].kill()
+        restarted = itertools.dropwhile(lambda line: "Loading weights" not in line, launcher.stdout)
+        first_log = next(line for line in restarted if "'loss'" in line)
+        launcher.send_signal(signal.SIGUSR1)
+        output = launcher.stdout.read()
+        assert launcher.wait() == 128 + signal.SIGUSR1
+    assert float(ast.literal_eval(first_log)["epoch"]) > 2, "an epoch has four steps"
+    resume = shlex.split(next(line for line in output.splitlines() if line.startswith("trl sft")))
     files = {path.name for path in Path(resume[-1]).iterdir()}
     assert {"trainer_state.json", "optimizer.pt", "rng_state_0.pth", "rng_state_1.pth"} <= files
+
+
+def test_a_scheduler_that_signals_every_process_twice_under_accelerate(tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import os, time\n"
+        "def reward(prompts, **_):\n"
+        f"    time.sleep(6 * os.path.exists({str(tmp_path / 'slow')!r}))  # longer than accelerate waits\n"
+        "    return [0.0] * len(prompts)\n"
+    )
+    flags = ["grpo", *command(tmp_path, "out", steps=10**6)[1:], "--reward_funcs", f"{tmp_path}/slow.py:reward"]
+    flags += "--num_generations 2 --per_device_train_batch_size 2 --max_completion_length 2".split()
+    (tmp_path / "data/train.jsonl").write_text('{"prompt": "Hi"}\n' * 50)
+    with training([*flags, "--num_processes", "1", "--dataloader_num_workers", "1"]) as launcher:
+        (tmp_path / "slow").touch()
+        time.sleep(0.7)
+        for _ in range(2):
+            os.killpg(launcher.pid, signal.SIGTERM)
+            time.sleep(0.02)
+        output = launcher.stdout.read()
+        assert launcher.wait() == 128 + signal.SIGTERM
+    assert "Traceback" not in output and list(tmp_path.glob("out/checkpoint-*/optimizer.pt"))
 
 
 def test_the_script_ends_when_its_launcher_is_killed(tmp_path):
@@ -94,6 +127,7 @@ def test_a_second_signal_does_not_wait_for_the_step(tmp_path):
     with training(command(tmp_path, "out", steps=10**6)) as launcher:
         for child in psutil.Process(launcher.pid).children():
             child.suspend()
-        launcher.send_signal(signal.SIGINT)
+        launcher.send_signal(signal.SIGHUP)
+        time.sleep(1.5)
         launcher.send_signal(signal.SIGTERM)
         assert launcher.wait(30) > 128

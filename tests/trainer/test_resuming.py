@@ -1,11 +1,13 @@
+import json
 import random
 import shutil
 
 import pytest
+import torch
 from datasets import Dataset
 from peft import LoraConfig
 
-from tests.tiny_checkpoints import checkpoint
+from tests.tiny_checkpoints import checkpoint, logged
 from tests.trainers import build, trained_weights
 from trl import SFTConfig, TrlParser
 
@@ -79,15 +81,35 @@ def test_another_run_gets_a_warning(options, caplog, rows, change, message):
     assert message in caplog.text
 
 
-@pytest.mark.parametrize("step, is_skipped", [(1, False), (2, True)])
-def test_a_skipped_evaluation_gets_a_warning(options, caplog, step, is_skipped):
+@pytest.mark.parametrize("step", [1, 2, 4])
+def test_the_logs_and_the_weights_are_those_of_an_unbroken_run(options, step):
     rows = rows_for("sft", 4)
-    options |= {"eval_strategy": "epoch", "eval_dataset": rows}
-    build("sft", rows, **options).train()
-    trainer = build("sft", rows, **options)
-    trainer.train(f"{options['output_dir']}/checkpoint-{step}")
-    assert (2 not in [log["step"] for log in trainer.state.log_history if "eval_loss" in log]) == is_skipped
-    assert ("which this run skips" in caplog.text) == is_skipped
+    options |= {"eval_strategy": "epoch", "eval_dataset": rows, "max_steps": 4, "logging_steps": 3}
+    results = []
+    for start in (None, f"{options['output_dir']}/checkpoint-{step}"):
+        trainer = build("sft", rows, peft_config=LoraConfig(lora_dropout=0.5), **options)
+        weights = trained_weights(trainer, resume_from_checkpoint=start)
+        results.append(
+            [
+                *logged(trainer, "loss"),
+                *logged(trainer, "eval_loss"),
+                *logged(trainer, "train_loss"),
+                weights.sum().item(),
+            ]
+        )
+        assert logged(trainer, "num_tokens")[0] == 3 * 2 * len(trainer.train_dataset[0]["input_ids"])
+    assert results[1] == pytest.approx(results[0], rel=1e-6) and len(results[0]) == 5
+
+
+def test_a_changed_rate_is_honoured(options, caplog):
+    options |= {"optim": "sgd", "lr_scheduler_type": "constant", "max_steps": 1}
+    start = trained_weights(build("sft", rows_for("sft"), **options))
+    moves = []
+    for rate in (1e-2, 1e-3):
+        trainer = build("sft", rows_for("sft"), **options | {"max_steps": 2, "learning_rate": rate, "adam_beta1": 0.5})
+        moves.append(trained_weights(trainer, resume_from_checkpoint=f"{options['output_dir']}/checkpoint-1") - start)
+    torch.testing.assert_close(moves[1] * 10, moves[0], atol=2e-6, rtol=0)
+    assert "`learning_rate` was 0.01 and is 0.001" in caplog.text and "is ignored: `adam_beta1` was 0.9" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -114,3 +136,20 @@ def test_a_checkpoint_with_no_note_of_its_run(tmp_path, options):
     (tmp_path / "out/checkpoint-1/run.json").unlink()
     trainer = build("dpo", rows_for("dpo"), **options)
     assert trained_weights(trainer, resume_from_checkpoint=tmp_path / "out/checkpoint-1").equal(unbroken)
+
+
+def test_a_checkpoint_of_the_third_release(tmp_path, options, caplog):
+    unbroken = trained_weights(build("dpo", rows_for("dpo"), **options))
+    (tmp_path / "out/last_run.json").unlink()
+    shutil.rmtree(tmp_path / "out/checkpoint-3")
+    path = tmp_path / "out/checkpoint-2/run.json"
+    record = json.loads(path.read_text())
+    names = ("per_device_train_batch_size", "gradient_accumulation_steps", "world_size", "seed", "data_seed")
+    settings = {name: record["settings"][name] for name in names}
+    path.write_text(
+        json.dumps({"version": 1, "settings": settings, "data": record["data"], "reference": record["reference"]})
+    )
+    assert trained_weights(build("dpo", rows_for("dpo"), **options), resume_from_checkpoint=True).equal(unbroken)
+    assert "keeps the rate" not in caplog.text
+    build("dpo", rows_for("dpo"), **options | {"learning_rate": 0.5}).train(str(path.parent))
+    assert "`learning_rate` is 0.5, but the optimizer keeps the rate" in caplog.text

@@ -12,6 +12,7 @@ from ..rows import Task
 from ..rows.reading.layouts import CHATS, LABELS
 from ..rows.reading.storage import rows_of
 from ..rows.reading.transforms import transformed
+from ..rows.reading.turns import LOSS_KEYS
 from .columns import Columns
 from .records import read_json, read_parquet
 from .schema import depth_of
@@ -161,7 +162,7 @@ class Batches:
         kept = [name for name, values in batch.items() if not self._is_left_out(source, name, values)]
         cleaned = {name: self._cleaned(source, name, lines, batch) for name in kept}
         is_simple = self.columns.reader.task is Task.SFT and all(cleaned[name] is batch[name] for name in kept)
-        if not is_simple:
+        if not is_simple or any(self.roles.get(name) in LOSS_KEYS for name in kept):
             read = {self.roles[name]: values for name, values in cleaned.items() if name in self.roles}
             rest = {line: row for line, row in zip(lines, rows_of(read), strict=True) if line not in source.bad}
             source.bad |= self.columns.reader.faults(rest)

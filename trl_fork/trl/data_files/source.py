@@ -1,7 +1,6 @@
 """A data file on disk: its format, its encoding, its limits, and errors that point into it."""
 
 import gzip
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,13 +10,12 @@ from typing import IO, Any
 import chardet
 
 from ..escaping import escape
+from ..rows.bad_rows import MAX_BAD, PARTICULARS
 
 
 MAX_ROW = 16_000_000  # characters
 MAX_DEPTH = 100
 MAX_COLUMNS = 1000
-MAX_BAD = 0.25  # the share of a file's rows that may be skipped
-_PARTICULARS = re.compile(r"""\(.*\)|'.*'|".*"|\d+""")
 # What people's programs really save. With more to choose from, short Western text is taken for something else.
 _ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1252 cp1251 gb18030 cp932".split()
 _REMEDY = "Save the file as UTF-8, or name its encoding with --dataset_encoding (such as cp1252, cp1250, cp949)."
@@ -62,7 +60,7 @@ class Source:
         """A line for each cause, with the first rows that have it."""
         causes: dict[str, list[int]] = {}
         for line in sorted(self.bad):
-            causes.setdefault(_PARTICULARS.sub("", self.bad[line]), []).append(line)
+            causes.setdefault(PARTICULARS.sub("", self.bad[line]), []).append(line)
         report = []
         for first, *others in list(causes.values())[:10]:
             more = f" and {len(others) - 5:,} more" if len(others) > 5 else ""

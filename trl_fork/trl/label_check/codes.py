@@ -13,6 +13,7 @@ CODES = {
     "padding_trained": ("error", "Padding is trained, so the model learns to write it."),
     "media_tokens_trained": ("error", "Image or video placeholders are trained, and they drown out the text."),
     "rows_dropped": ("warning", "The row is dropped before training."),
+    "rows_skipped": ("warning", "The row cannot be trained, and `--skip_bad_rows` leaves it out."),
     "truncated": ("warning", "The row is cut short."),
     "duplicate_special_token": ("warning", "A special token is doubled, which it will not be at inference."),
     "empty_completion": ("warning", "The answer is empty, so the model learns to say nothing."),

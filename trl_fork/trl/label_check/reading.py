@@ -6,12 +6,13 @@ from transformers import TrainingArguments
 from ..media import ROW_INDEX
 from ..rows.prepared import Prepared
 from ..rows.reading.storage import Data, noted_warnings
-from ..rows.screen import DROPPED, NOTES, VERDICT, Verdict, verdict_of
+from ..rows.screen import BAD, DROPPED, NOTES, VERDICT, Verdict, verdict_of
 from .codes import Fault
 from .report import Finding
 
 
 _CODES = {
+    BAD: "rows_skipped",
     DROPPED: "rows_dropped",
     "identical": "identical_answers",
     "others": "others_trained",
@@ -44,7 +45,8 @@ def reading_findings(
     for number, verdict in verdicts.items():
         for kind, detail in verdict.items():
             if kind not in findings:
-                cause = f"Row {number} {detail}" if kind == DROPPED else f"These rows {NOTES[kind].format(detail)}"
+                causes = {BAD: detail, DROPPED: f"Row {number} {detail}"}
+                cause = causes.get(kind) or f"These rows {NOTES[kind].format(detail)}"
                 findings[kind] = Finding.of(Fault(_CODES[kind], cause), None, name, args)
             findings[kind].rows.append(number)
     columns = [Finding.of(Fault("column_ignored", text), None, name, args) for text in prepared.warnings]

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from ..rows import Task
 from ..rows.prepared import Mode, Prepared
 from ..rows.reading.layouts import READ_FROM
-from ..rows.screen import Verdict, verdict_of
+from ..rows.screen import BAD, Verdict, verdict_of
 from .classes import ClassColumns
 from .codes import CODES, Fault
 from .collation import Sequence, collate, collate_each
@@ -182,6 +182,9 @@ class Scan:
         for row in rows:
             if verdict := verdict_of(row.whole):
                 self.verdicts[row.number] = verdict
+            if BAD in verdict:
+                self.lengths[0] += 1
+                continue
             if reads_text and self.prepared.mode is not Mode.UNTOUCHED:
                 self.classes.add(row.number, row.whole)
             fault, ids = self._uncollated(row), whole_ids(row.whole, self.subject.task)

@@ -14,7 +14,9 @@ from ..data_files.batches import chunks, typical
 from ..data_files.columns import Columns
 from ..data_files.loader import paths_of
 from ..data_files.source import Source as File
+from ..media import Row, undecoded
 from ..rows import Reader, Task
+from ..rows.bad_rows import BadRows
 from ..rows.reading.storage import Data
 from ..rows.reading.transforms import transform_dataset
 from ..scripts.utils import DatasetConfig
@@ -69,7 +71,8 @@ class Loading:
     """
     How every source is loaded, unless its entry says otherwise.
 
-    Bad rows go into `skipped`, if that is given. Each of `additions` gives the rows a column.
+    A file's bad rows go into `skipped`, if that is given, and any other source's to `bad_rows`.
+    Each of `additions` gives the rows a column.
     """
 
     reader: Reader
@@ -78,6 +81,7 @@ class Loading:
     encoding: str | None = None
     transform: Transform | None = None
     skipped: list[dict[str, Any]] | None = None
+    bad_rows: BadRows = BadRows()
     max_rows: int | None = None
     skip_rows: int | None = None
     stratify_by: str | None = None
@@ -98,7 +102,27 @@ class Loading:
     def _from_datasets(self, entry: Entry) -> Data:
         options = {name: getattr(entry, name) for name in ("name", "data_dir", "data_files", "split")}
         dataset = datasets.load_dataset(entry.path, streaming=self.streaming, **options)
-        return transform_dataset(dataset, self.transform, entry.path) if self.transform else dataset
+        dataset = transform_dataset(dataset, self.transform, entry.path) if self.transform else dataset
+        return self._readable_rows(dataset, f"{entry.path} ({entry.split})") if self.bad_rows.skips else dataset
+
+    def _readable_rows(self, dataset: Data, name: str) -> Data:
+        read, causes = self.reader.row_reader(dataset, name), {}
+
+        def is_readable(row: Row, index: int) -> bool:
+            try:
+                read(row, index)
+                return True
+            except ValueError as error:
+                causes[index] = str(error)
+            if not isinstance(dataset, Dataset):
+                self.bad_rows.in_stream(causes, index, name)
+            return False
+
+        if not isinstance(dataset, Dataset):
+            return undecoded(dataset).filter(is_readable, with_indices=True)
+        kept = [index for index, row in enumerate(undecoded(dataset)) if is_readable(row, index)]
+        self.bad_rows(causes, len(dataset), name)
+        return dataset.select(kept)
 
     def fits(self, entry: Entry) -> bool:
         """Whether the first rows of an entry have a layout that the reader knows."""

@@ -68,7 +68,7 @@ class Prepared:
 
     def screen(self, screen: Screen, dataset: Data, num_proc: int | None) -> Data:
         with global_then_local_main_first():
-            return screened(self.keep_whole(screen.judged(dataset, num_proc)), self.name)
+            return screened(self.keep_whole(screen.judged(dataset, num_proc)), self.name, screen.bad_rows)
 
 
 def _cut(table: pa.Table, length: int) -> pa.Table:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,16 +17,17 @@ from ..escaping import warn
 from ..media import ROW_INDEX, Row, has_media, image_size, naming_row, undecoded
 from ..media.lengths import ImageLengths
 from ..media.scanning import with_columns
+from .bad_rows import BadRows
 from .collate import needed_length, process
 from .example import COLUMNS, Example
-from .reading.storage import map_rows, rows_of
+from .reading.storage import Data, map_rows, rows_of
 from .render import Encoded, Renderer, Tokens
 from .task import Task
 
 
 # A column of what is wrong with each row, as JSON. It is cached with the tokens, so a cached dataset is warned of too.
 VERDICT = "trl_verdict"
-DROPPED = "dropped"
+DROPPED, BAD = "dropped", "bad"
 _LISTED = 20
 NOTES = {
     "identical": "are identical pairs: they have the same chosen and rejected answer, at least within `max_length`, "
@@ -40,7 +42,9 @@ NOTES = {
     "turns": "have turns that are not trained, since the tokens before them fill `max_length`. Raise it.",
 }
 
-Verdict = dict[str, str]  # for `DROPPED` the reason, and for each of `NOTES` that applies, its detail
+Verdict = dict[
+    str, str
+]  # for `DROPPED` the reason, for `BAD` the error, and for each of `NOTES` that applies, its detail
 
 
 def verdict_of(row: object) -> Verdict:
@@ -64,8 +68,13 @@ def encode_rows(rows: list[Row], renderer: Renderer, task: Task, text_field: str
     examples = [Example.from_row(row, renderer.processing_class, task, text_field) for row in texts]
     if task is Task.REWARD:  # it reads a sequence as a whole
         examples = [example.without_prompt() for example in examples]
-    encoded = iter(renderer.encode(examples))
+    encoded = iter(renderer.encode(examples) if task.answers else renderer.prompts(examples))
     return [_from_tokens(row) if given else next(encoded) for row, given in zip(rows, is_given, strict=True)]
+
+
+def _token_column(name: str, rows: list[Any]) -> pa.Array:
+    kind = np.int8 if name.endswith("_mask") else np.int32
+    return pa.array([row.astype(kind, copy=False) for row in rows])
 
 
 @dataclass
@@ -82,6 +91,8 @@ class Screen:
             Those of `task.tokens` that are to be written.
         is_lenient (`bool`):
             Whether a row that cannot be encoded is kept, because the user's collator may know better.
+        bad_rows (`BadRows`):
+            What becomes of it otherwise. To skip such rows, their images and videos are decoded in full beforehand.
     """
 
     task: Task
@@ -91,6 +102,7 @@ class Screen:
     name: str
     columns: tuple[str, ...] = ()
     is_lenient: bool = False
+    bad_rows: BadRows = BadRows()
 
     @cached_property
     def _image_lengths(self) -> ImageLengths:
@@ -99,7 +111,7 @@ class Screen:
     def media_length(self, encoded: Encoded) -> int:
         """The number of tokens that a row gains when the processor expands its placeholders."""
         media, length = encoded.example.media, len(encoded.sequences[0].ids)
-        if media.videos:
+        if (media.videos and self.task.answers) or (media and self.bad_rows.skips):
             inputs, _ = process(self.renderer, [encoded], [media.decode(self.renderer.processing_class)])
             return len(inputs[0]["input_ids"]) - length
         sizes = [image_size(source) for source in media.images]
@@ -172,10 +184,10 @@ class Screen:
         try:
             with naming_row(row.get(ROW_INDEX, index), self.name):
                 return next(self._results([self._unstale(row)]))
-        except ValueError:
+        except ValueError as error:
             if self.is_lenient:
                 return {VERDICT: None}
-            raise
+            return dict.fromkeys(self.columns, np.zeros(0, dtype=np.int8)) | {VERDICT: json.dumps({BAD: str(error)})}
 
     def _unstale(self, row: Row) -> Row:
         """Leave out the tokens of an earlier preparation."""
@@ -191,7 +203,10 @@ class Screen:
             results = list(self._results(rows))
         except (ValueError, TemplateError):  # one by one, to name the row
             results = list(map(self._one, rows, indices))
-        columns = {name: pa.array([result[name] for result in results]) for name in self.columns}
+            verdicts = list(map(verdict_of, results))
+            if indices[0] == 0 and all(BAD in verdict for verdict in verdicts):  # the rest would tell nothing new
+                raise ValueError(verdicts[0][BAD]) from None
+        columns = {name: _token_column(name, [result[name] for result in results]) for name in self.columns}
         return pa.table(columns | {VERDICT: pa.array([result[VERDICT] for result in results], pa.string())})
 
     def judged(self, dataset: Dataset | IterableDataset, num_proc: int | None) -> Dataset | IterableDataset:
@@ -204,10 +219,20 @@ class Screen:
         ]
         text = undecoded(dataset.select_columns(names).with_format(None))
         options = {"batched": True, "with_indices": True, "remove_columns": names, "num_proc": num_proc}
-        if self.renderer.beside_media:  # rows may hold their images, or name files that have changed
+        if self.renderer.beside_media or (
+            self.renderer.is_vlm and not self.task.answers
+        ):  # rows may hold their images, or name files that have changed
             options |= {"batch_size": 8, "load_from_cache_file": False}
         label = f"{'Tokenizing' if self.columns else 'Checking'} {self.name} dataset"
-        key = type(self), self.task, self.renderer.fingerprint(), self.text_field, self.limit, self.columns
+        key = (
+            type(self),
+            self.task,
+            self.renderer.fingerprint(),
+            self.text_field,
+            self.limit,
+            self.columns,
+            self.bad_rows.skips,
+        )
         added = map_rows(text, self._of_batch, key, desc=label, **{"batch_size": 256} | options)
         return with_columns(dataset, added)
 
@@ -218,12 +243,19 @@ class _Tally:
 
     name: str
     is_stream: bool
+    bad_rows: BadRows
+    bad: dict[int, str] = field(default_factory=dict)
     rows: defaultdict[str, dict[int, str]] = field(default_factory=lambda: defaultdict(dict))
     details: Verdict = field(default_factory=dict)
 
     def __call__(self, row: Row, index: int) -> bool:
         verdict = verdict_of(row)
         index = row.get(ROW_INDEX, index)
+        if BAD in verdict:
+            self.bad[index] = verdict[BAD]
+            if self.is_stream:
+                self.bad_rows.in_stream(self.bad, index, self.name)
+            return False
         for kind, detail in verdict.items():
             detail = f"Row {index} of the {self.name} dataset {detail}" if kind == DROPPED else detail
             self.details.setdefault(kind, detail)
@@ -248,9 +280,9 @@ class _Tally:
             warn(f"Dropped {share}. {detail}" if kind == DROPPED else f"{share} {NOTES[kind].format(detail)}")
 
 
-def screened(judged: Dataset | IterableDataset, name: str) -> Dataset | IterableDataset:
-    """Drop the rows that are too long, and warn of every verdict. A stream is screened as it is read."""
-    tally = _Tally(name, isinstance(judged, IterableDataset))
+def screened(judged: Dataset | IterableDataset, name: str, bad_rows: BadRows) -> Dataset | IterableDataset:
+    """Drop the rows that are too long or bad, and warn of every verdict. A stream is screened as it is read."""
+    tally = _Tally(name, isinstance(judged, IterableDataset), bad_rows)
     if isinstance(judged, IterableDataset):
         result = judged.filter(tally, with_indices=True)
         is_empty = next(iter(result), None) is None
@@ -258,6 +290,7 @@ def screened(judged: Dataset | IterableDataset, name: str) -> Dataset | Iterable
         view = judged.select_columns([key for key in (VERDICT, ROW_INDEX) if key in judged.column_names])
         rows = (row for batch in view.with_format(None).iter(4096) for row in rows_of(batch))
         kept = [index for index, row in enumerate(rows) if row[VERDICT] is None or tally(row, index)]
+        bad_rows(tally.bad, len(judged), name)
         result, is_empty = judged.select(kept) if len(kept) < len(judged) else judged, not kept
     if is_empty and DROPPED in tally.rows:
         count = len(tally.rows[DROPPED])
@@ -265,3 +298,12 @@ def screened(judged: Dataset | IterableDataset, name: str) -> Dataset | Iterable
     if isinstance(judged, Dataset):
         tally.announce(len(judged))
     return result.remove_columns(VERDICT)
+
+
+def screened_prompts(dataset: Dataset | IterableDataset, renderer: Renderer, name: str, bad_rows: BadRows) -> Data:
+    """Refuse or skip the prompts that cannot be rendered. A stream's are only looked at if they are to be skipped."""
+    if isinstance(dataset, IterableDataset) and not bad_rows.skips:
+        return dataset
+    screen = Screen(Task.GRPO, renderer, "text", None, name, bad_rows=bad_rows)
+    result = screened(screen.judged(dataset, None), name, bad_rows)
+    return dataset if isinstance(dataset, Dataset) and len(result) == len(dataset) else result

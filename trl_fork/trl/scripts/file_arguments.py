@@ -37,7 +37,7 @@ class FileScriptArguments(ScriptArguments):
     )
     skip_bad_rows: bool = field(
         default=False,
-        metadata={"help": "Train on the rest of a file with bad rows, and list those in skipped_rows.jsonl."},
+        metadata={"help": "Train on the rest of a dataset with bad rows, and list those in skipped_rows.jsonl."},
     )
     system_prompt: str | None = field(
         default=None,
@@ -117,7 +117,7 @@ def names_files(script_args: ScriptArguments, dataset_args: Any) -> bool:
     name = script_args.dataset_name
     if dataset_args.datasets or _is_file(name):
         return True
-    for option in ("dataset_eval_file", "dataset_encoding", "skip_bad_rows"):
+    for option in ("dataset_eval_file", "dataset_encoding"):
         if getattr(script_args, option, None):
             raise SystemExit(f"error: --{option} needs --dataset_name to be a local file, and {name!r} is not one.")
     if name and (table := next(Path(name).glob("**/*.[ct]sv"), None)):
@@ -126,7 +126,8 @@ def names_files(script_args: ScriptArguments, dataset_args: Any) -> bool:
             f"as typed, give a pattern in quotes, such as --dataset_name '{table.parent / ('*' + table.suffix)}'."
         )
     options = [getattr(script_args, option, None) for option in _FOR_ANY_SOURCE] + [dataset_args.test_split_size]
-    return bool(name) and any(option is not None for option in options)
+    skips = getattr(script_args, "skip_bad_rows", False)
+    return bool(name) and (skips or any(option is not None for option in options))
 
 
 def _system_prompt(given: str) -> str:
@@ -141,19 +142,6 @@ def _system_prompt(given: str) -> str:
     if not given.strip():
         raise ValueError("--system_prompt is empty. Fill it in, or leave it out.")
     return given
-
-
-def _report_skipped(skipped: list[dict[str, Any]], folder: str | None) -> None:
-    from ..escaping import json_line, warn
-
-    if folder is None:
-        return warn(f"Skipped {len(skipped):,} bad rows.") if skipped else None
-    path = Path(folder, "skipped_rows.jsonl")
-    if os.environ.get("RANK", "0") == "0":
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("".join(map(json_line, skipped)), encoding="utf-8")
-    if skipped:
-        warn(f"Skipped {len(skipped):,} bad rows. {path} has the file, the line and the cause of each.")
 
 
 def entries_of(script_args: ScriptArguments, mixture: Any) -> list[Any]:
@@ -244,6 +232,7 @@ def load_rows(
     from ..mixing.sources import Loading
     from ..rewards.calling import refuse_missing_arguments
     from ..rows import Reader, Task
+    from ..rows.bad_rows import BadRows
     from ..rows.reading.layouts import is_internal
     from ..rows.reading.storage import column_names
 
@@ -256,6 +245,10 @@ def load_rows(
         additions = [*additions, with_references]
     if options.system_prompt is not None:
         additions = [*additions, partial(with_system_prompt, _system_prompt(options.system_prompt))]
+    args.skip_bad_rows = options.skip_bad_rows
+    bad_rows = BadRows.of(args)
+    if bad_rows.skips and os.environ.get("RANK", "0") == "0":
+        bad_rows.start_anew()
     loading = Loading(
         Reader(Task(task), getattr(args, "dataset_columns", None), getattr(args, "dataset_text_field", "text")),
         seed=args.seed if args.data_seed is None else args.data_seed,
@@ -263,6 +256,7 @@ def load_rows(
         encoding=options.dataset_encoding,
         transform=load_function(options.dataset_transform, "transform") if options.dataset_transform else None,
         skipped=[] if options.skip_bad_rows else None,
+        bad_rows=bad_rows,
         max_rows=options.max_rows,
         skip_rows=options.skip_rows,
         stratify_by=options.stratify_by,
@@ -272,8 +266,7 @@ def load_rows(
     for name in reward_names:
         columns = [column for column in column_names(splits[0]) if not is_internal(column)]
         refuse_missing_arguments(load_reward_function(name), [*columns, *loading.reader.mapped])
-    if loading.skipped is not None:
-        _report_skipped(loading.skipped, args.output_dir)
+    loading.bad_rows.record(loading.skipped or [])
     return splits
 
 

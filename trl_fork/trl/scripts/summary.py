@@ -11,10 +11,10 @@ from accelerate.utils import is_peft_model
 from torch import nn
 from transformers import Trainer
 
-from ..cli.signals import COMMAND
 from ..escaping import escape
 from ..label_check import Finding
 from ..label_check.reading import file_findings, reading_findings, stored_verdicts
+from ..trainer.launch import COMMAND
 from .file_arguments import FileScriptArguments
 from .utils import DatasetMixtureConfig
 

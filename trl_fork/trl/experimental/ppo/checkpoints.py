@@ -1,32 +1,30 @@
 """
 Save and resume PPO.
 
-A checkpoint is the policy, in the usual layout, the critic in `value_model/`, and the trainer's usual state files. It is
-written under another name and then renamed, so that a folder named `checkpoint-N` is always whole.
+A checkpoint is the policy, in the usual layout, the critic in `value_model/`, and the trainer's usual state files.
 """
 
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
 from accelerate.utils import gather_object, is_peft_model
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, Trainer
 from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from transformers.utils import SAFE_WEIGHTS_NAME
 
+from ...trainer.resuming import record_of
+from ...trainer.run import Run
 from .engines import gathered_weights
 from .models import Critic
 
 
 CRITIC = "value_model"
 _SETTINGS = "ppo_settings.json"
-_LATEST = "latest_checkpoint.txt"  # beside the checkpoints, since copying them changes their times
 
 
 def _settings(trainer: Any) -> dict[str, Any]:
@@ -65,54 +63,20 @@ def _save_state(trainer: Any, folder: Path) -> None:
         item for item in (*trainer.callback_handler.callbacks, trainer.control) if isinstance(item, ExportableState)
     ]
     state.stateful_callbacks = type(state)(stateful_callbacks=callbacks).stateful_callbacks
-    state.save_to_json(str(folder / TRAINER_STATE_NAME))
     (folder / _SETTINGS).write_text(json.dumps(_settings(trainer), indent=2) + "\n", encoding="utf-8")
 
 
-def _discard(folder: Path) -> None:
-    trash = folder.with_name(f"tmp-old-{folder.name}")
-    shutil.rmtree(trash, ignore_errors=True)
-    shutil.rmtree(folder.rename(trash))
-
-
-def _rotate(root: Path, limit: int | None, keep: set[Path]) -> None:
-    folders = [path for path in root.glob(f"{PREFIX_CHECKPOINT_DIR}-*") if path.name.rpartition("-")[2].isdigit()]
-    folders.sort(key=lambda path: (path.stat().st_mtime_ns, int(path.name.rpartition("-")[2])))
-    for folder in [path for path in folders if path not in keep][: max(len(folders) - limit, 0) if limit else 0]:
-        _discard(folder)
-
-
 def save_checkpoint(trainer: Any) -> None:
-    args, state, root = trainer.args, trainer.state, Path(trainer.args.output_dir)
-    final = root / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
-    partial, replaced = root / f"tmp-{final.name}", root / f"tmp-replaced-{final.name}"
-    if args.should_save:
-        for leftover in root.glob(f"tmp-*{PREFIX_CHECKPOINT_DIR}-*"):
-            shutil.rmtree(leftover)
-        partial.mkdir(parents=True)
-    trainer.accelerator.wait_for_everyone()
-
-    trainer.save_model(str(partial), _internal_call=True)
-    _save_critic(trainer, partial / CRITIC)
-    if not args.save_only_model:
-        trainer._save_optimizer_and_scheduler(str(partial))
-        trainer._save_scaler(str(partial))
-        trainer._save_rng_state(str(partial))
-    if state.best_global_step == state.global_step:
-        state.best_model_checkpoint = str(final)
-    trainer.accelerator.wait_for_everyone()
-
-    if args.should_save:
-        _save_state(trainer, partial)
-        if final.exists():
-            final.rename(replaced)
-        partial.rename(final)
-        (root / _LATEST).write_text(final.name + "\n", encoding="utf-8")
-        shutil.rmtree(replaced, ignore_errors=True)
-        _rotate(root, args.save_total_limit, {final, Path(state.best_model_checkpoint or final)})
-    trainer.accelerator.wait_for_everyone()
-    if args.push_to_hub:
-        trainer._push_from_checkpoint(str(final))
+    run = trainer._trl_run or Run(trainer, record_of(trainer))
+    with run.writing_checkpoint() as folder:
+        trainer.save_model(str(folder), _internal_call=True)
+        _save_critic(trainer, folder / CRITIC)
+        if not trainer.args.save_only_model:
+            trainer._save_optimizer_and_scheduler(str(folder))
+            trainer._save_scaler(str(folder))
+            trainer._save_rng_state(str(folder))
+        if trainer.args.should_save:
+            _save_state(trainer, folder)
 
 
 def _load_model(model: Any, folder: Path) -> None:
@@ -151,21 +115,6 @@ def load_weights(trainer: Any, folder: str | Path) -> None:
             _load_model(trainer.value_model, Path(folder, CRITIC))
 
 
-def _last_checkpoint(root: Path) -> Path:
-    """The highest checkpoint, unless a lower one was written after it: then they come from two runs."""
-    folders = [path for path in root.glob(f"{PREFIX_CHECKPOINT_DIR}-*") if path.name.rpartition("-")[2].isdigit()]
-    if not folders:
-        raise ValueError(f"There is no checkpoint in {root} to resume from.")
-    highest = max(folders, key=lambda path: int(path.name.rpartition("-")[2]))
-    latest = root / (root / _LATEST).read_text(encoding="utf-8").strip() if (root / _LATEST).exists() else highest
-    if latest != highest and latest in folders:
-        raise ValueError(
-            f"{highest} was left by an earlier run, and the last run wrote {latest.name}. Give the path of the one to "
-            "resume from as `resume_from_checkpoint`."
-        )
-    return highest
-
-
 def _refuse_inexact(trainer: Any, folder: Path) -> None:
     args = trainer.args
     rng = "rng_state.pth" if args.world_size == 1 else f"rng_state_{args.process_index}.pth"
@@ -193,11 +142,8 @@ def _refuse_inexact(trainer: Any, folder: Path) -> None:
         )
 
 
-def resume(trainer: Any, checkpoint: str | Path | bool) -> None:
-    """Put the trainer where it was when it wrote `checkpoint`, or its last checkpoint if that is `True`."""
-    folder = Path(trainer.args.output_dir if isinstance(checkpoint, bool) else checkpoint)
-    if checkpoint is True or any(folder.glob(f"{PREFIX_CHECKPOINT_DIR}-*")):
-        folder = _last_checkpoint(folder)
+def resume(trainer: Any, folder: Path) -> None:
+    """Put the trainer where it was when it wrote the checkpoint `folder`."""
     _refuse_inexact(trainer, folder)
     load_weights(trainer, folder)
     trainer._load_optimizer_and_scheduler(str(folder))
@@ -210,4 +156,4 @@ def resume(trainer: Any, checkpoint: str | Path | bool) -> None:
         **json.loads((folder / TRAINER_STATE_NAME).read_text(encoding="utf-8")) | ranks
     )
     trainer._load_callback_state()
-    trainer._load_rng_state(str(folder))
+    Trainer._load_rng_state(trainer, str(folder))  # without the evaluation, which waits for the run to begin

@@ -52,7 +52,7 @@ class Progress:
         self.trainer, self.args, self.state = trainer, trainer.args, trainer.state
         self.start_time, self.first_episode = time.time(), self.state.episode
         self.pending: list[dict[str, float]] = []
-        self.losses: list[float] = []
+        self.first_step, trainer._total_loss_scalar = self.state.global_step, 0.0
         self.in_epoch = False
 
         self.state.max_steps = self.args.num_total_batches
@@ -82,9 +82,12 @@ class Progress:
             self._notify("on_epoch_begin")
         self._notify("on_step_begin")
 
+    def begin_optimizing(self) -> None:
+        self._notify("on_pre_optimizer_step")
+
     def end_update(self, metrics: dict[str, float]) -> None:
         trainer, state, size = self.trainer, self.state, self.trainer.train_dataset_len
-        self.losses.append(metrics["loss"])
+        trainer._total_loss_scalar += metrics["loss"]
         self.pending.append(metrics | {"lr": trainer.optimizer.param_groups[0]["lr"]})
         if not isinstance(trainer.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):  # evaluation steps it
             trainer.lr_scheduler.step()
@@ -119,9 +122,11 @@ class Progress:
             trainer._save_checkpoint(trainer.model_wrapped, trial=None)
             self._notify("on_save")
 
-    def finish(self) -> TrainOutput:
+    def finish(self, summed_from: int) -> TrainOutput:
+        """`summed_from` is the step from which the loss has been summed, which may be before resuming."""
         self._notify("on_train_end")
         self._act()
-        loss = fmean(self.losses) if self.losses else 0.0
-        metrics = speed_metrics("train", self.start_time, self.state.episode - self.first_episode, len(self.losses))
+        loss = self.trainer._total_loss_scalar / max(self.state.global_step - summed_from, 1)
+        steps = self.state.global_step - self.first_step
+        metrics = speed_metrics("train", self.start_time, self.state.episode - self.first_episode, steps)
         return TrainOutput(self.state.global_step, loss, metrics | {"train_loss": loss})

@@ -11,8 +11,10 @@ from ...adapters.stops import end_of_turn
 from ...escaping import warn
 from ...media import refuse_media
 from ...rows import Example, Reader, Renderer, Task
+from ...rows.bad_rows import BadRows
 from ...rows.collate import TRAINED, Batcher
 from ...rows.reading.storage import is_readable
+from ...rows.screen import screened_prompts
 from ...trainer.isolation import stop_token_ids
 from .batches import IMAGE_ROWS
 
@@ -24,6 +26,7 @@ class TokenizingCollator:
     collator: Any
     renderer: Renderer
     takes_media: bool
+    renders: bool = True  # unless a `rollout_func` gets the prompts as they are
 
     @property
     def tokenizer(self) -> Any:
@@ -83,7 +86,7 @@ def read_prompts(dataset: Any, name: str, args: Any, collator: TokenizingCollato
             "The prompts are conversations, but there is no stop token, so the policy samples on past the end of its "
             'turn and is trained on that. Set `stop_token="eos"`, or `stop_token_id`.'
         )
-    return dataset
+    return screened_prompts(dataset, collator.renderer, name, BadRows.of(args)) if collator.renders else dataset
 
 
 def end_of_answer(policy: Any, processing_class: Any, row: Any) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
-from typing import Any, cast
+from typing import Any
 
 import datasets
 import pyarrow.compute as pc
@@ -17,6 +17,7 @@ from datasets import Dataset, Features, IterableDataset, Json, Value
 from ...escaping import escape, warn
 from ...media import MEDIA_COLUMNS, Row, naming_row, undecoded
 from ...media.scanning import with_columns
+from ..bad_rows import refusal
 from ..task import Task
 from .conversion import convert
 from .layouts import ANSWERS, GIVEN_SYSTEM, READ_FROM, TOKENS, Layout, is_internal, known_names, recognise
@@ -246,7 +247,7 @@ class Reader:
         renames, renamed = self.renames(column_names(dataset)), self.renamed(dataset)
         layout = self._layout(self._head(renamed), name)
         converter = layout and _Converter(layout, renamed.features or Features(), self.joins_text, name)
-        return partial(_read_row, renames, converter)
+        return partial(_read_row, renames, converter, bool(self.task.answers), name)
 
     def faults(self, rows: Mapping[int, Row]) -> dict[int, str]:
         """Why some of these renamed rows cannot be read. What is wrong with them all is left for a call to say."""
@@ -255,9 +256,12 @@ class Reader:
         except ValueError:
             return {}
         faults = {}
-        for number, row in rows.items() if layout is not None else ():
+        for number, row in rows.items():
             try:
-                convert(row, cast(Layout, layout))
+                if self.task.answers:
+                    check_weight(row)
+                if layout is not None:
+                    convert(row, layout)
             except ValueError as error:
                 faults[number] = str(error)
         return faults if len(faults) < len(rows) else {}
@@ -343,8 +347,12 @@ def how_to_train(answer: str, question: str) -> str:
     return f"To train `{answer}` as the answer to `{question}`, set `dataset_columns` to {mapping}."
 
 
-def _read_row(renames: dict[str, str], converter: _Converter | None, row: Row, index: int) -> Row:
+def _read_row(
+    renames: dict[str, str], converter: _Converter | None, has_weights: bool, name: str, row: Row, index: int
+) -> Row:
     renamed = {ours: row[theirs] for theirs, ours in renames.items() if theirs in row}
+    if has_weights:
+        _refuse_weight(name, renamed, index)
     return renamed if converter is None else converter(renamed, index)
 
 
@@ -354,23 +362,34 @@ def _has_conversations(mixture: Data) -> bool:
     return any(row[READ_FROM] for row in islice(undecoded(mixture), _SAMPLE))
 
 
-def _refuse_weight(name: str, row: Row, index: int) -> bool:
+def check_weight(row: Row) -> None:
     for key in LOSS_KEYS:
         value = str(row.get(key)).strip().lower()
         is_weight = key.endswith(("weight", "scale")) and _NUMBER.fullmatch(value) and float(value) != 1
         if is_weight or value in ("0", "false"):
             raise ValueError(
-                f"Row {index} of the {name} dataset has `{key}: {value}`, but every row is trained fully. Remove such "
-                f'rows, or set `dataset_columns` to {{"{key}": null}} if the column means something else.'
+                f"it has `{key}: {value}`, but every row is trained fully. Remove such rows, or set `dataset_columns` to "
+                f'{{"{key}": null}} if the column means something else.'
             )
+
+
+def _refuse_weight(name: str, row: Row, index: int) -> bool:
+    with naming_row(index, name):
+        check_weight(row)
     return True
 
 
 def _refusing_weights(dataset: Dataset | IterableDataset, keys: list[str], name: str) -> Dataset | IterableDataset:
     if keys and isinstance(dataset, IterableDataset):
         return dataset.filter(partial(_refuse_weight, name), with_indices=True)
+    causes = {}
     for index, row in enumerate(dataset.select_columns(keys).with_format(None) if keys else ()):
-        _refuse_weight(name, row, index)
+        try:
+            _refuse_weight(name, row, index)
+        except ValueError as error:
+            causes[index] = str(error)
+    if causes:
+        raise refusal(causes, len(dataset))
     return dataset
 
 

@@ -12,11 +12,13 @@ from ...media import MEDIA_COLUMNS, Row, load_image, naming_row, refuse_media
 from ...media.rows import has_video
 from ...media.scanning import with_columns
 from ...rows import Example, Reader, Renderer, Task
+from ...rows.bad_rows import BadRows
 from ...rows.collate import TOKEN_TYPES, Batcher, joined, process
 from ...rows.example import COLUMNS
 from ...rows.reading.layouts import best_layout, known_layouts
 from ...rows.reading.storage import Data, column_names, is_readable
 from ...rows.render import Encoded
+from ...rows.screen import screened_prompts
 from ..utils import global_then_local_main_first
 
 
@@ -97,11 +99,17 @@ class PromptHooks(Trainer):
             with naming_row(0, name):
                 Renderer(processing_class).refuse_no_template()
         if not is_vlm:
-            return refuse_media(dataset, name, "Use a vision-language model with its processor.")
-        if args.use_vllm or getattr(self, "tools", None):
+            dataset = refuse_media(dataset, name, "Use a vision-language model with its processor.")
+        elif args.use_vllm or getattr(self, "tools", None):
             remedy = "Video does not go with vLLM or `tools`: pass its frames as `images`."
-            return refuse_media(dataset, name, remedy, has_video)
-        return dataset
+            dataset = refuse_media(dataset, name, remedy, has_video)
+        bad_rows = BadRows.of(args)
+        # What the trainer or an environment adds to a prompt may be what makes the template take it
+        is_completed_later = args.chat_template_kwargs or getattr(self, "environment_factories", None)
+        if is_completed_later and not bad_rows.skips:
+            return dataset
+        with global_then_local_main_first():
+            return screened_prompts(dataset, Renderer(processing_class), name, bad_rows)
 
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
         held = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]

@@ -16,6 +16,7 @@ from ...media import MEDIA_COLUMNS, ROW_INDEX, Row, first_media_row, has_media, 
 from ...media.lockstep import keep_in_step
 from ...media.rows import CHAT_COLUMNS, has_prefix_attention, has_video
 from ...rows import Reader, Renderer, Task
+from ...rows.bad_rows import BadRows
 from ...rows.example import ANSWER_MEDIA_COLUMNS, COLUMNS
 from ...rows.prepared import Mode, Prepared, cut_at_end
 from ...rows.reading.layouts import READ_FROM
@@ -188,7 +189,9 @@ class RowHooks(Trainer):
     def _screen(self, prepared: Prepared, args: TrainingArguments, **options: Any) -> Screen:
         limit = args.max_length if getattr(args, "truncation_mode", "keep_start") == "keep_start" else None
         text_field = getattr(args, "dataset_text_field", "text")
-        return Screen(self._task, prepared.renderer, text_field, limit, prepared.name, **options)
+        return Screen(
+            self._task, prepared.renderer, text_field, limit, prepared.name, bad_rows=BadRows.of(args), **options
+        )
 
     def _leave_to_collator(self, prepared: Prepared, dataset: Data, args: TrainingArguments) -> Data:
         assert self._collation is not None

@@ -16,6 +16,7 @@ class RowOptions(_BaseConfig):
             "'frage'}`. `None` leaves a column out."
         },
     )
+    skip_bad_rows: bool = field(default=False, init=False)  # a command's flag of that name sets it
 
     def __post_init__(self) -> None:
         if isinstance(self.dataset_columns, str):
