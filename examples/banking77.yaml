@@ -6,4 +6,4 @@ logging_steps: 10
 save_total_limit: 1
 report_to: none
 bf16: false
-gradient_checkpointing: false
+activation_checkpointing: false

@@ -4,4 +4,4 @@ per_device_train_batch_size: 8
 logging_steps: 1
 report_to: none
 bf16: false
-gradient_checkpointing: false
+activation_checkpointing: false

@@ -153,3 +153,13 @@ def test_a_stacked_lora_hooks_each_weight_once():
     trainer = trainer_for("SFT", earlier.args.output_dir, new_lora(), max_steps=3, torch_compile_backend="eager")
     trainer.train()
     assert max(len(weight._backward_hooks or ()) for weight in trainer.model.parameters()) == 1
+
+
+def test_a_dora_says_how_it_is_to_be_loaded(caplog):
+    trainer = build(
+        "sft", [{"text": "Hi"}], peft_config=peft.LoraConfig(task_type="CAUSAL_LM", use_dora=True), learning_rate=0.1
+    )
+    trainer.train(), trainer.save_model()
+    assert "AutoPeftModelForCausalLM" in caplog.text
+    loaded = peft.AutoPeftModelForCausalLM.from_pretrained(trainer.args.output_dir)
+    torch.testing.assert_close(logits(loaded), logits(trainer.model), atol=1e-4, rtol=1e-4)

@@ -170,3 +170,17 @@ def test_without_the_option_a_warning_names_it(name, options, differs, caplog):
 def test_refusals(row, options, message):
     with pytest.raises(ValueError, match=message):
         build("sft", [row], train_each_turn=True, **options)
+
+
+def test_a_long_conversation_is_tokenized_once(monkeypatch):
+    turns = [turn for number in range(30) for turn in (*user(f"Why {number}?"), *assistant("So."))]
+    trainer = build("sft", [{"messages": turns}], train_each_turn=True, max_length=None)
+    kind, sizes = type(trainer.processing_class), []
+    encode = kind._encode_plus
+    monkeypatch.setattr(
+        kind, "_encode_plus", lambda self, text, **kwargs: sizes.append(len(str(text))) or encode(self, text, **kwargs)
+    )
+    batch = trainer.data_collator([trainer.train_dataset[0]])
+    decode = trainer.processing_class.decode
+    assert decode(batch["labels"][batch["labels"] != -100]) == "So.<|im_end|>\n" * 30
+    assert 0 < sum(sizes) < 3 * len(decode(batch["input_ids"][0]))

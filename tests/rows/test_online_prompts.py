@@ -152,3 +152,15 @@ def test_media_that_would_not_be_seen(name):
             checkpoint("qwen2_vl"),
             use_vllm=True,
         )
+
+
+@pytest.mark.parametrize("name", ["grpo", "rloo"])
+def test_a_reward_model_sees_the_rows_tools(name):
+    from transformers import AutoModelForSequenceClassification
+
+    judge, seen = AutoModelForSequenceClassification.from_pretrained(checkpoint(), num_labels=1), []
+    judge.register_forward_pre_hook(lambda _, args, kwargs: seen.extend(kwargs["input_ids"]), with_kwargs=True)
+    rows = [{"prompt": user("Why?"), "tools": '[{"type": "function", "function": {"name": "zoom"}}]'}] * 2
+    trainer = build(name, rows, reward_funcs=judge, max_steps=1)
+    trainer.train()
+    assert [trainer.processing_class.decode(ids).startswith("Tools: zoom\n") for ids in seen] == [True] * 4

@@ -78,7 +78,7 @@ EMPTY = "<think>\n\n</think>\n\n"
         ([None, {"training": False}], f"{EMPTY}Right.{EOS}\n"),
         ([None, {"trainable": False}], f"{EMPTY}Right.{EOS}\n"),
         ([None, {"content": [{"type": "text", "text": "Wrong.", "train": False}]}], f"{EMPTY}Right.{EOS}\n"),
-        ([None, {"train": False}, {"train": True}], f"<|im_start|>user\nTwo?{EOS}\n{EMPTY}Right.{EOS}\n"),
+        ([None, {"train": False}, {"train": True}], f"Two?{EOS}\n{EMPTY}Right.{EOS}\n"),
     ],
 )
 def test_marks_under_qwen3(marks, expected):

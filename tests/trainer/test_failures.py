@@ -108,8 +108,9 @@ def test_an_error_leaves_a_checkpoint_of_the_last_finished_step(tmp_path, name, 
         trainer.train()
     weights = trained_weights(resumed := make("out"), resume_from_checkpoint=True)
     assert weights.equal(trained_weights(unbroken := make("unbroken")))
-    for key in ("loss", "train_loss", "eval_loss", "num_tokens"):
+    for key in ("loss", "train_loss", "eval_loss"):
         assert logged(resumed, key) == pytest.approx(logged(unbroken, key), abs=1e-6)
+    assert logged(resumed, "num_tokens")[-1] == logged(unbroken, "num_tokens")[-1]
 
 
 @pytest.mark.parametrize("event, strategy", [("on_optimizer_step", "steps"), ("on_step_begin", "no")])

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
@@ -64,7 +65,10 @@ def load_adapter_folder(folder: str, architecture: Any, load_base: Callable[...,
             f"{folder} holds an adapter for {base_path!r}, which is not found. Correct `base_model_name_or_path` in its "
             "adapter_config.json or, if the base is gated or private, give a token that has access."
         )
-    base = load_base(base_path, architecture, **kwargs | {"revision": config.revision})
+    from ..trainer.reward_trainer import suppress_seqcls_warning
+
+    with suppress_seqcls_warning() if is_classifier else nullcontext():  # the head comes with the adapter
+        base = load_base(base_path, architecture, **kwargs | {"revision": config.revision})
 
     has_tokenizer = has_file(folder, "tokenizer_config.json", **hub)
     if has_tokenizer:

@@ -86,7 +86,7 @@ def merged(model: Any, dtype: torch.dtype) -> Any:
         if isinstance(layer, BaseTunerLayer) and not name.endswith("token_adapter"):  # unloading merges those rows
             _merge_layer(name, layer, dtype)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "All adapters are already merged")
+        warnings.filterwarnings("ignore", "All adapters are already merged|Input and output embeddings are no longer")
         result = model.merge_and_unload(safe_merge=True)
     _round(result, dtype)
     if is_tied:

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from accelerate.utils import is_peft_model
 
+from ..escaping import warn
+
 
 _WEIGHTS = "adapter_model.safetensors"
 
@@ -62,6 +64,11 @@ def export_adapter(model: Any, output_dir: str) -> None:
         model.get_base_model().generation_config.to_json_file(folder / "generation_config.json")
     if not is_peft_model(model) or re.fullmatch(r"(tmp-)?checkpoint-\d+", folder.name):
         return
+    if getattr(model.active_peft_config, "use_dora", False):
+        warn(
+            f"{folder} holds a DoRA, whose magnitudes transformers' own `from_pretrained` leaves out. Load it with PEFT's "
+            "`AutoPeftModelForCausalLM`, or run `trl merge`."
+        )
     name = model.active_adapter
     if name != "default" and (folder / name).is_dir():  # PEFT saves it in a subfolder, where nothing looks for it
         for file in ("adapter_config.json", _WEIGHTS) if "default" in model.peft_config else ():

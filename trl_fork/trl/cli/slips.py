@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import re
 from argparse import Action, ArgumentParser
 from pathlib import Path
 from typing import Any, NoReturn
@@ -12,10 +13,22 @@ from torch.distributed.run import get_args_parser
 from transformers.utils import cached_file
 
 from ..trainer.checkpoints import find_checkpoint
+from .older_options import fate_of
 
 
-def _fail(message: str) -> NoReturn:
-    raise SystemExit("error: " + "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in message))
+def _fail(*messages: str) -> NoReturn:
+    lines = ("".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text) for text in messages)
+    raise SystemExit("\n".join(f"error: {line}" for line in lines))
+
+
+def _unknown(flag: str, known: list[str], command: str) -> str:
+    name = flag.lstrip("-").lower().replace("-", "_")
+    if fate := fate_of(name):
+        return f"{flag} {fate}"
+    # Only a typo gets a hint, since an option of a similar name may do something else
+    close = difflib.get_close_matches(name, [other for other in known if abs(len(other) - len(name)) <= 2], 1, 0.85)
+    remedy = f"Did you mean --{close[0]}?" if close else f"`{command} --help` lists them."
+    return f"{flag[:80]} is not an option, as a flag or in a --config file. {remedy}"
 
 
 def refuse_unknown(parser: ArgumentParser, rest: list[str], takes_launcher_flags: bool = True) -> None:
@@ -23,19 +36,25 @@ def refuse_unknown(parser: ArgumentParser, rest: list[str], takes_launcher_flags
     theirs: dict[str, Action | None] = {"--accelerate_config": None} if takes_launcher_flags else {}
     for launcher in (launch_command_parser(), get_args_parser()) if rest and takes_launcher_flags else ():
         theirs |= launcher._option_string_actions
+    known = [name.lstrip("-") for name in (*parser._option_string_actions, *theirs) if "-" not in name[2:]]
+    errors, follows_unknown = [], False
     words = iter(rest)
     for word in words:
         flag, has_value, _ = word.partition("=")
-        if not flag.startswith("-"):
-            _fail(f"{word[:80]!r} belongs to no flag. Remove it, or put quotes around a value that has spaces.")
+        if not re.match("--?[A-Za-z]", flag):
+            if not follows_unknown:
+                errors.append(
+                    f"{word[:80]!r} belongs to no flag. Remove it, or put quotes around a value that has spaces."
+                )
+            continue
         matches = {theirs[flag]} if flag in theirs else {theirs[name] for name in theirs if name.startswith(flag)}
-        if len({getattr(action, "dest", None) for action in matches}) != 1:
-            known = [name.lstrip("-") for name in (*parser._option_string_actions, *theirs) if "-" not in name[2:]]
-            close = difflib.get_close_matches(flag.lstrip("-").lower().replace("-", "_"), known, 1)
-            remedy = f"Did you mean --{close[0]}?" if close else f"`{parser.prog} --help` lists them."
-            _fail(f"{flag[:80]} is not an option, as a flag or in a --config file. {remedy}")
-        if not has_value and getattr(matches.pop(), "nargs", None) != 0:
+        follows_unknown = len({getattr(action, "dest", None) for action in matches}) != 1
+        if follows_unknown:
+            errors.append(_unknown(flag, known, parser.prog))
+        elif not has_value and getattr(matches.pop(), "nargs", None) != 0:
             next(words, None)
+    if errors:
+        _fail(*errors)
 
 
 def _refuse_missing_model(options: dict[str, Any]) -> None:
@@ -65,13 +84,26 @@ def _given(arguments: list[str]) -> set[str]:
     return names
 
 
+def _check_names(parser: Any, arguments: list[str]) -> None:
+    """No config is built for this, so that a bad value cannot hide a bad name."""
+    groups, parser.dataclass_types = parser.dataclass_types, []
+    try:
+        *_, rest = parser.parse_args_and_config(arguments, return_remaining_strings=True)
+    finally:
+        parser.dataclass_types = groups
+    renamed = getattr(parser, "renamed", {})
+    for old in sorted(_given(arguments) & renamed.keys()):
+        logging.getLogger(__name__).warning(f"`{old}` is now called `{renamed[old]}`, and is taken as that.")
+    refuse_unknown(parser, rest)
+
+
 def refuse_slips(parser: Any, arguments: list[str]) -> None:
     parser.error = _fail  # in place of the usage, which has hundreds of lines
     if arguments[-1:] == ["--config"]:
         _fail("--config needs a YAML file.")
     try:
-        *groups, rest = parser.parse_args_and_config(arguments, return_remaining_strings=True)
-        refuse_unknown(parser, rest)
+        _check_names(parser, arguments)
+        *groups, _ = parser.parse_args_and_config(arguments, return_remaining_strings=True)
         options = {name: value for group in groups for name, value in vars(group).items()}
         if options["resume_from_checkpoint"]:
             find_checkpoint(options["resume_from_checkpoint"], options["output_dir"], warns=False)

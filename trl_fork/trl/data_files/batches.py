@@ -14,6 +14,7 @@ from ..rows.reading.storage import rows_of
 from ..rows.reading.transforms import transformed
 from ..rows.reading.turns import LOSS_KEYS
 from .columns import Columns
+from .documents import FORMATS, read_document
 from .records import read_json, read_parquet
 from .schema import depth_of
 from .sheets import read_workbook
@@ -23,7 +24,7 @@ from .values import LOOKS_LIKE_TURNS, clean, is_clean, plain
 
 
 READERS = {"jsonl": read_json, "ndjson": read_json, "json": read_json, "parquet": read_parquet}
-READERS |= {"csv": read_table, "tsv": read_table, "xlsx": read_workbook}
+READERS |= {"csv": read_table, "tsv": read_table, "xlsx": read_workbook} | dict.fromkeys(FORMATS, read_document)
 _BATCH_ROWS, _BATCH_SIZE = 1000, 2**21
 
 
@@ -179,5 +180,8 @@ class Batches:
                     yield batch
                 if len(source.bad) > 10_000 > source.good:  # the rest would tell nothing new
                     break
-            if not source.good and not source.bad:
+            if source.good or source.bad:
+                continue
+            if format_of(source.path) not in FORMATS or (source is sources[-1] and not self.layout):
                 raise source.error(None, "the file is empty: it has no rows of data.")
+            source.note("this document is empty, so it is left out.")

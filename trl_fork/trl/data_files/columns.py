@@ -12,7 +12,7 @@ from ..rows.reading.layouts import TOKENS, USUAL_CHATS, UnknownLayout, best_layo
 
 TOKEN_COLUMNS = (*TOKENS, "labels", "completion_mask", "assistant_masks")
 _ALWAYS_READ = {"prompt", "completion", "chosen", "rejected", "text", "system", "history", "tools", "rejected_images"}
-_ALWAYS_READ |= {"chat_template_kwargs", *USUAL_CHATS, *TOKEN_COLUMNS, *MEDIA_COLUMNS}
+_ALWAYS_READ |= {"chat_template_kwargs", "margin", *USUAL_CHATS, *TOKEN_COLUMNS, *MEDIA_COLUMNS}
 
 
 @dataclass

@@ -120,7 +120,7 @@ def load_data_file(
     skipped: list[dict[str, Any]] | None = None,
 ) -> Dataset | IterableDataset:
     """
-    Load JSONL, JSON, CSV, TSV, Parquet or XLSX files for training. Text comes back exactly as it was typed.
+    Load JSONL, JSON, CSV, TSV, Parquet or XLSX files, or documents (TXT, MD), for training. Text comes back exactly as it was typed.
 
     Every row is checked first, also when streaming. Whatever had to be guessed or skipped is logged as a warning.
 
@@ -152,7 +152,9 @@ def load_data_file(
         raise Source(Path(str(path))).error(None, f"there is no such file (the working folder is {Path.cwd()}).")
     for source in sources:
         if format_of(source.path) not in READERS:
-            raise source.error(None, "expected a .jsonl, .json, .csv, .tsv, .parquet or .xlsx file. Save it as one.")
+            raise source.error(
+                None, "expected a .jsonl, .json, .csv, .tsv, .parquet, .xlsx, .txt or .md file. Save it as one."
+            )
     try:
         dataset = (_streamed if streaming else _cached)(sources, known, skipped is not None)
     finally:

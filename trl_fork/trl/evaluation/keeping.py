@@ -10,7 +10,7 @@ from ..rows import Task
 from ..rows.reading.layouts import is_internal, known_names
 
 
-_KNOWN = {name for task in Task for name in known_names(task)} | {"labels", "margin"}
+_KNOWN = {name for task in Task for name in known_names(task)} | {"labels"}
 
 
 @dataclass

@@ -15,6 +15,7 @@ CODES = {
     "rows_dropped": ("warning", "The row is dropped before training."),
     "rows_skipped": ("warning", "The row cannot be trained, and `--skip_bad_rows` leaves it out."),
     "truncated": ("warning", "The row is cut short."),
+    "answer_split": ("warning", "Packing cuts the row apart, so the rest of its answer is trained with no prompt."),
     "duplicate_special_token": ("warning", "A special token is doubled, which it will not be at inference."),
     "empty_completion": ("warning", "The answer is empty, so the model learns to say nothing."),
     "empty_prompt": ("warning", "The pair has no prompt, so its answers are compared with no question."),

@@ -29,12 +29,19 @@ from .turn_rules import TurnRules
 
 
 _EXCERPT = 12  # tokens on each side
+_LOST = " Of the checked tokens, the share that is cut off is"
+_FOR_DOCUMENTS = "To train whole documents, set `packing=True` and `packing_strategy='bfd_split'`."
 
 
 def batches(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
     iterator = iter(items)
     while batch := list(islice(iterator, size)):
         yield batch
+
+
+def _with_share(message: str, share: float) -> str:
+    """A stream's findings are added up again after each row."""
+    return f"{message.partition(_LOST)[0]}{_LOST} {share:.1%}."
 
 
 class Scan:
@@ -54,7 +61,7 @@ class Scan:
         self.causes: dict[str, str] = {}
         self.lengths: Counter[int] = Counter()
         self.stop_positions: set[int] = set()
-        self.tokens = self.trained_tokens = self.kept = 0
+        self.tokens = self.trained_tokens = self.lost_tokens = self.kept = 0
         self.samples: list[Sample] = []
         self.first_rows: list[Sequences] = []
 
@@ -121,12 +128,27 @@ class Scan:
             return [sequence.ids for sequence in collate_each(replace(self.subject, collator=uncut), [row.final])[0]]
         return collated
 
-    def _truncation(self, sequence: Sequence, length: int, lost_end: bool) -> Fault:
+    def _truncation(self, row: Row, sequence: Sequence, length: int, lost_end: bool) -> Fault:
+        self.lost_tokens += length - len(sequence.ids)
         lost = "end" if lost_end else "start"
         if lost_end and not self.token_rules.ends_in_stop(sequence.ids.tolist()):
             lost += ", and with it the stop token"
         cause = f"max_length={self.args.max_length} keeps {len(sequence.ids):,} of {length:,} tokens"
-        return Fault("truncated", f"{cause}, so it loses its {lost}. Raise `max_length`.", -lost_end)
+        remedy = _FOR_DOCUMENTS if self._is_document(row) else "Raise `max_length`."
+        return Fault("truncated", f"{cause}, so it loses its {lost}. {remedy}", -lost_end)
+
+    def _is_document(self, row: Row) -> bool:
+        """Whether a row is running text, of which any part can be trained alone."""
+        if self.subject.task is not Task.SFT or not isinstance(row.whole, Mapping):
+            return False
+        has_prompt = any(row.whole.get(name) is not None for name in ("prompt", "messages"))
+        return not has_prompt and -100 not in row.whole.get("labels", ())[1:]
+
+    def _inspect_split(self, row: Row, ids: Any) -> None:
+        is_split = self.prepared.is_packed and self.args.packing_strategy != "bfd" and len(ids) > self.args.max_length
+        if is_split and not self._is_document(row):
+            cause = f"there are {len(ids):,} tokens for max_length={self.args.max_length}. Raise it, or set `packing_strategy` to 'bfd'."
+            self._record(row.number, Fault("answer_split", cause, self.args.max_length), ids)
 
     def _inspect_tokens(self, row: Row, sequence: Sequence, length: int) -> None:
         whole, final = (item if isinstance(item, Mapping) else {} for item in (row.whole, row.final))
@@ -134,7 +156,7 @@ class Scan:
         is_cut = len(sequence.ids) < length and (self.subject.is_builtin or len(sequence.ids) == limit)
         lost_end = is_cut and (not self.subject.keeps_end or self.prepared.is_packed)
         if is_cut:
-            self._record(row.number, self._truncation(sequence, length, lost_end), sequence.ids)
+            self._record(row.number, self._truncation(row, sequence, length, lost_end), sequence.ids)
         if "attention_mask" in whole and "attention_mask" not in final:
             final = {**final, "attention_mask": whole["attention_mask"]}
         for fault in self.token_rules(whole, final, sequence, lost_end):
@@ -171,6 +193,7 @@ class Scan:
                 self._count(sequence)
         self._inspect_text(row, ids, sequences)
         self._inspect_turns(row, ids[0])
+        self._inspect_split(row, ids[0])
         if self.subject.task.answers == 2 and np.array_equal(sequences[0].ids, sequences[1].ids):
             cause = "they do not differ within `max_length`. Remove the row, or raise `max_length`."
             self._record(row.number, Fault("identical_answers", cause), ids[0])
@@ -196,9 +219,12 @@ class Scan:
                 self._record(row.number, fault, ids[0] if ids else [])
             elif ids and len(ids[0]) > len(row.final.get("input_ids", ids[0])):
                 kept = Sequence(np.asarray(row.final["input_ids"]), np.asarray(row.final["labels"]))
-                self._record(row.number, self._truncation(kept, len(ids[0]), not self.subject.keeps_end), kept.ids)
+                self._record(
+                    row.number, self._truncation(row, kept, len(ids[0]), not self.subject.keeps_end), kept.ids
+                )
             if ids is not None:
                 self._inspect_text(row, ids, [])
+                self._inspect_split(row, ids[0])
         for row, sequences in zip(usable, self._collate(usable), strict=True):
             self.inspect(row, sequences)
 
@@ -220,6 +246,10 @@ class Scan:
         for fault in islice(self.classes.faults(), 1) if "column_ignored" not in self.causes else ():
             self._record(self.classes.rows[0], fault, [])
             self.findings[fault.code].rows = self.classes.rows
+        if "truncated" in self.findings and self.subject.task is Task.SFT and not self.subject.trains_each_turn:
+            share = self.lost_tokens / sum(length * count for length, count in self.lengths.items())
+            self.findings["truncated"].message = _with_share(self.findings["truncated"].message, share)
+            self.causes["truncated"] = _with_share(self.causes["truncated"], share)
         # Equal blocks of concatenated documents have their stop tokens wherever the documents end
         is_given = not self.prepared.is_own or self.prepared.mode is Mode.UNTOUCHED
         is_blocks = is_given and len(self.lengths) == 1 and len(self.stop_positions) > 1

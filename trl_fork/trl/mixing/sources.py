@@ -12,8 +12,10 @@ from datasets import Dataset
 from ..data_files import DataFileError, is_data_file, load_data_file
 from ..data_files.batches import chunks, typical
 from ..data_files.columns import Columns
+from ..data_files.documents import FORMATS
 from ..data_files.loader import paths_of
 from ..data_files.source import Source as File
+from ..data_files.source import format_of
 from ..media import Row, undecoded
 from ..rows import Reader, Task
 from ..rows.bad_rows import BadRows
@@ -96,7 +98,9 @@ class Loading:
     def _by_layout(self, pattern: str) -> list[Any]:
         paths, groups = paths_of(pattern), {}  # type: ignore[var-annotated]
         for path in paths if len(paths) > 1 else ():
-            groups.setdefault(layout_of(path, Columns(self.reader, self.transform), self.encoding), []).append(path)
+            is_document = format_of(path) in FORMATS
+            layout = is_document or layout_of(path, Columns(self.reader, self.transform), self.encoding)
+            groups.setdefault(layout, []).append(path)
         return list(groups.values()) if len(groups) > 1 else [pattern]
 
     def _from_datasets(self, entry: Entry) -> Data:

@@ -60,7 +60,7 @@ class Recorder:
         self.batch = 0
 
     def __call__(self, **inputs: Any) -> SimpleNamespace:
-        inputs = {key: value for key, value in inputs.items() if value is not None}
+        inputs = {key: value for key, value in inputs.items() if value is not None and key != "margin"}  # of the loss
         self.calls.append(Call(inputs, self.batch, torch.is_grad_enabled()))
         return SimpleNamespace(**self.calls[-1].outputs)
 

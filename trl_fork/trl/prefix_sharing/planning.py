@@ -20,7 +20,7 @@ _PER_TOKEN = ("input_ids", "token_type_ids", "mm_token_type_ids")
 _IMAGES = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
 MEDIA = (*_IMAGES, "pixel_values_videos", "video_grid_thw", "second_per_grid_ts")
 _PACKED = (*_PER_TOKEN, *MEDIA, "attention_mask", "position_ids")
-_PASSED_THROUGH = ("use_cache", "output_router_logits", "return_dict")
+_PASSED_THROUGH = ("use_cache", "output_router_logits", "return_dict", "margin")
 
 
 def packable(batch: Mapping[str, Any]) -> dict[str, Any]:

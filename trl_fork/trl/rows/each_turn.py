@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -78,6 +79,52 @@ class TurnScreen(Screen):
         trained = np.arange(len(ids)) >= len(prompt.ids)
         return Encoded(example, [Tokens(prompt.text + answer, ids, trained)], len(prompt.ids))
 
+    def _answer_spans(
+        self, example: Example, messages: list[Message], answers: list[int], text: str
+    ) -> list[int] | None:
+        """Where each answer starts and ends in `text`, the whole conversation, if that has each after its own prompt."""
+        kwargs, cuts = example.template_kwargs, []
+        for index in answers:
+            prompt = self.renderer.render(messages[:index], **{"add_generation_prompt": True} | kwargs)
+            whole = self.renderer.render(messages[: index + 1], **kwargs)
+            if not (
+                text.startswith(whole)
+                and whole.startswith(prompt)
+                and _reasoning(messages[index]) in whole[len(prompt) :]
+            ):
+                return None
+            cuts += [len(prompt), len(whole)]
+        return cuts
+
+    def _as_one(self, example: Example, messages: list[Message], answers: list[int]) -> Encoded | None:
+        """Return the one sequence that holds every answer, if there is one. It is tokenized once, and not once a turn."""
+        tokenizer = self.renderer.tokenizer
+        if (
+            example.media
+            or not answers
+            or self.renderer.is_vlm
+            or getattr(tokenizer, "sanitize_control_tokens", False)
+        ):
+            return None
+        text = self.renderer.render(messages[: answers[-1] + 1], **example.template_kwargs)
+        cuts = self._answer_spans(example, messages, answers, text)
+        encoding = tokenizer(text, add_special_tokens=False, verbose=False)
+        if cuts is None or not encoding.encodings:
+            return None
+        ids, starts = encoding["input_ids"], [start for start, _ in encoding.encodings[0].offsets]
+        anchors = [0, *np.flatnonzero(np.isin(ids, list(tokenizer.added_tokens_decoder))).tolist()]
+        places = [bisect_left(starts, cut) for cut in cuts]
+        for cut, place in zip(cuts, places, strict=True):
+            # No token reaches across an added one, so a prefix can differ from the whole only after its last
+            anchor = anchors[max(bisect_left(anchors, place) - 1, 0)]
+            if tokenizer.encode(text[starts[anchor] : cut], add_special_tokens=False) != ids[anchor:place]:
+                return None
+        trained = np.zeros(len(ids), dtype=bool)
+        for start, end in zip(places[::2], places[1::2], strict=True):
+            trained[start:end] = True
+        is_too_long = self.limit is not None and places[-2] >= self.limit
+        return None if is_too_long else Encoded(example.at_turn(answers[-1]), [Tokens(text, ids, trained)], places[-2])
+
     def sequences(self, row: Row) -> tuple[list[Encoded], dict[int, str]]:
         """Return a row's sequences, and for each turn that `limit` leaves no room for, the reason."""
         example = Example.from_row(row, self.renderer.processing_class, self.task, self.text_field)
@@ -86,16 +133,18 @@ class TurnScreen(Screen):
         messages = example.prompt + example.answers[0]
         mask = Mask.of(example, messages, True, self.renderer.trains_prompt)
         assert mask is not None
-        kept: list[Encoded] = []
-        dropped = {}
         for index, (turn, is_trained) in enumerate(zip(messages, mask.trained, strict=True)):
             if CALLS_KEY in turn or (is_trained and (turn["role"] != "assistant" or not index)):
                 raise ValueError(
                     f"message {index} is to be trained, but `train_each_turn` trains whole answers that follow a prompt. "
                     "Remove its mark, or put a user's turn before it."
                 )
-            if not is_trained:
-                continue
+        answers = np.flatnonzero(mask.trained).tolist()
+        if (whole := self._as_one(example, messages, answers)) is not None:
+            return [whole], {}
+        kept: list[Encoded] = []
+        dropped = {}
+        for index in answers:
             encoded = self._turn(example.at_turn(index))
             if reason := self.too_long(encoded, self.media_length(encoded)):
                 dropped[index] = reason

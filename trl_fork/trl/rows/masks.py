@@ -50,6 +50,9 @@ class Mask:
                     f"message {index} is to be trained, but it is not found in what the chat template writes. Use a "
                     "template that knows its role, with `{% generation %}` blocks around the answers."
                 )
+            if self.trained[index] and message["role"] != "assistant" and index in extents and content:
+                content_start = spans.text.rfind(content, *extents[index])  # what precedes it is the turn's header
+                result[(turns == index) & (offsets[:, 1] <= content_start)] = False
             if CALLS_KEY in message and index in extents:
                 start, end = extents[index]
                 calls_start = max(spans.text.find(content, start, end) + len(content), start)

@@ -9,9 +9,12 @@ from transformers import TrainingArguments
 from ..media import MEDIA_COLUMNS, Row, has_media, naming_row, undecoded
 from .example import TEXT_COLUMNS
 from .reading.reader import Reader
-from .reading.storage import is_readable
+from .reading.storage import column_names, is_readable
 from .reading.turns import is_masked
 from .task import Task
+
+
+_OF_TEMPLATE = ("tools", "chat_template_kwargs")
 
 
 def _refuse_unread(unread: tuple[str, ...], name: str, row: Row, index: int) -> bool:
@@ -30,22 +33,46 @@ def _refuse_unread(unread: tuple[str, ...], name: str, row: Row, index: int) -> 
     return True
 
 
+def _read(reader: Reader, unread: tuple[str, ...], dataset: Any, name: str) -> Any:
+    if isinstance(dataset, dict):
+        return type(dataset)({key: _read(reader, unread, item, key) for key, item in dataset.items()})
+    if not is_readable(dataset):
+        return dataset
+    dataset, refuse = reader(dataset, name).announced(), partial(_refuse_unread, unread, name)
+    if isinstance(dataset, IterableDataset):
+        return dataset.filter(refuse, with_indices=True)
+    names = [column for column in dataset.column_names if column in (*TEXT_COLUMNS, *unread)]
+    for index, row in enumerate(undecoded(dataset.select_columns(names).with_format(None))):
+        refuse(row, index)
+    return dataset
+
+
 def read_plain(task: str, args: TrainingArguments, train_dataset: Any, eval_dataset: Any) -> tuple[Any, Any]:
     """Return both datasets in trl's format: pairs of text for "dpo", and prompts with at most an `image` for "grpo"."""
     reader = Reader(Task(task), args.dataset_columns)
-    unread = MEDIA_COLUMNS if reader.task.answers else (*MEDIA_COLUMNS[1:], "tools", "chat_template_kwargs")
+    unread = MEDIA_COLUMNS if reader.task.answers else (*MEDIA_COLUMNS[1:], *_OF_TEMPLATE)
+    return _read(reader, unread, train_dataset, "train"), _read(reader, unread, eval_dataset, "eval")
 
-    def read(dataset: Any, name: str) -> Any:
-        if isinstance(dataset, dict):
-            return type(dataset)({key: read(item, key) for key, item in dataset.items()})
-        if not is_readable(dataset):
-            return dataset
-        dataset, refuse = reader(dataset, name).announced(), partial(_refuse_unread, unread, name)
-        if isinstance(dataset, IterableDataset):
-            return dataset.filter(refuse, with_indices=True)
-        names = [column for column in dataset.column_names if column in (*TEXT_COLUMNS, *unread)]
-        for index, row in enumerate(undecoded(dataset.select_columns(names).with_format(None))):
-            refuse(row, index)
+
+def read_student_prompts(args: TrainingArguments, train_dataset: Any, eval_dataset: Any) -> tuple[Any, Any]:
+    """For distillation: prompts, with their images."""
+    reader, unread = Reader(Task.GRPO, args.dataset_columns), ("video", "videos", *_OF_TEMPLATE)
+    return _read(reader, unread, train_dataset, "train"), _read(reader, unread, eval_dataset, "eval")
+
+
+def _joined(row: Row) -> Row:
+    if not isinstance(row["prompt"], list):
+        raise ValueError('GKD trains on conversations. Set `dataset_columns` to {"question": "prompt"} to make them.')
+    return {"messages": row["prompt"] + row["completion"]}
+
+
+def read_conversations(args: TrainingArguments, dataset: Any, name: str) -> Any:
+    """For GKD: `messages`. Its collator also takes tokens, and a `prompt` that is rendered already beside them."""
+    if isinstance(dataset, dict):
+        return type(dataset)({key: read_conversations(args, item, key) for key, item in dataset.items()})
+    names = column_names(dataset) if is_readable(dataset) else ["input_ids"]
+    if "input_ids" in names or ("prompt" in names and "messages" in names):
         return dataset
-
-    return read(train_dataset, "train"), read(eval_dataset, "eval")
+    dataset = _read(Reader(Task.SFT, args.dataset_columns, joins_text=True), _OF_TEMPLATE, dataset, name)
+    is_split = "completion" in column_names(dataset)
+    return dataset.map(_joined, remove_columns=["prompt", "completion"]) if is_split else dataset

@@ -1,5 +1,6 @@
 """The command-line side of training from local files, and from mixtures."""
 
+import argparse
 import os
 import re
 import sys
@@ -9,10 +10,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..cli.common_options import opening
+from ..cli.older_options import add_older_names
 from .functions import METRICS, load_function, load_reward_function
 from .utils import ScriptArguments, TrlParser
 
 
+_IN_A_FOLDER = dict.fromkeys(
+    [".csv", ".tsv"], "and guesses the type of each cell: 007 becomes 7. To keep text as typed"
+)
+_IN_A_FOLDER |= dict.fromkeys(
+    [".txt", ".md"],
+    "a line to a row, if at all, so the model learns to stop at each line's end. To read each file as one document",
+)
 _FOR_ANY_SOURCE = ("dataset_transform", "system_prompt", "max_rows", "skip_rows", "stratify_by", "reward_funcs")
 
 
@@ -72,11 +82,26 @@ def _entry(given: Any) -> Any:
 
 
 class FileParser(TrlParser):
-    """Takes several files, and turns evaluation on when there are rows for it, before the config checks its options."""
+    """Takes several files and older names, and turns evaluation on when there are rows for it."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._option_string_actions["--dataset_name"].nargs = "+"
+        self.renamed = add_older_names(self)
+
+    def format_help(self) -> str:
+        if "--learning_rate" not in self._option_string_actions:
+            return super().format_help()
+        self.usage = argparse.SUPPRESS  # it has hundreds of lines
+        return opening(self) + super().format_help()
+
+    def set_defaults_with_config(self, **options: Any) -> list[str]:
+        for old in self.renamed.keys() & options.keys():
+            if self.renamed[old] in options:
+                raise ValueError(f"The config has both `{self.renamed[old]}` and its older name `{old}`. Remove one.")
+        return super().set_defaults_with_config(
+            **{self.renamed.get(key, key): value for key, value in options.items()}
+        )
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         options, rest = super().parse_known_args(args, namespace)
@@ -110,21 +135,29 @@ def _is_file(name: str | None) -> bool:
     return bool(name and is_data_file(name))
 
 
-def names_files(script_args: ScriptArguments, dataset_args: Any) -> bool:
-    """Whether `load_files` loads the data: local files, a mixture, or a dataset with one of our options."""
+def _warn_of_folder(name: str | None) -> None:
     from ..escaping import warn
 
+    files = Path(name).rglob("*.*") if name and Path(name).is_dir() else ()
+    file = next((path for path in files if path.suffix in _IN_A_FOLDER and path.stem.upper() != "README"), None)
+    if file is not None:
+        pattern = file.parent / f"*{file.suffix}"
+        warn(
+            f"{name} is a folder, so `datasets` reads it, {_IN_A_FOLDER[file.suffix]}, give a pattern in quotes, such as --dataset_name '{pattern}'."
+        )
+
+
+def names_files(script_args: ScriptArguments, dataset_args: Any) -> bool:
+    """Whether `load_files` loads the data: local files, a mixture, or a dataset with one of our options."""
     name = script_args.dataset_name
+    for entry in dataset_args.datasets:
+        _warn_of_folder(_entry(entry).path)
     if dataset_args.datasets or _is_file(name):
         return True
     for option in ("dataset_eval_file", "dataset_encoding"):
         if getattr(script_args, option, None):
             raise SystemExit(f"error: --{option} needs --dataset_name to be a local file, and {name!r} is not one.")
-    if name and (table := next(Path(name).glob("**/*.[ct]sv"), None)):
-        warn(
-            f"{name} is a folder, so `datasets` reads it, and guesses the type of each cell: 007 becomes 7. To keep text "
-            f"as typed, give a pattern in quotes, such as --dataset_name '{table.parent / ('*' + table.suffix)}'."
-        )
+    _warn_of_folder(name)
     options = [getattr(script_args, option, None) for option in _FOR_ANY_SOURCE] + [dataset_args.test_split_size]
     skips = getattr(script_args, "skip_bad_rows", False)
     return bool(name) and (skips or any(option is not None for option in options))

@@ -7,6 +7,7 @@ from itertools import product
 
 from ...media import MEDIA_COLUMNS, Row
 from ..task import Task
+from .numbers import NUMBERS
 
 
 USUAL_CHATS = ("messages", "conversations", "conversation")
@@ -80,6 +81,7 @@ def best_layout(
 def known_names(task: Task, text_field: str = "text") -> set[str]:
     """Every column that means something in one of a task's layouts."""
     names = {name for layout in known_layouts(task, text_field) for name in layout}
+    names |= set(NUMBERS.get(task, ()))
     return names | {*SYSTEMS, *TOOLS, *MEDIA_COLUMNS, "history", "input", "instructions", "chat_template_kwargs"}
 
 

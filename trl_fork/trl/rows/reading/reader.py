@@ -21,6 +21,7 @@ from ..bad_rows import refusal
 from ..task import Task
 from .conversion import convert
 from .layouts import ANSWERS, GIVEN_SYSTEM, READ_FROM, TOKENS, Layout, is_internal, known_names, recognise
+from .numbers import NUMBERS, number_in, unread_margins, with_numbers
 from .storage import Data, column_names, is_readable, leaves, map_rows, restored, rows_of, stored, tables
 from .turns import LOSS_KEYS
 
@@ -231,7 +232,13 @@ class Reader:
         )
         for ours, theirs in self.mapped.items():
             is_applied = theirs in given and not (tokens and ours in given)
-            if not is_applied or ours in (*read, *TOKENS, *MEDIA_COLUMNS, "chat_template_kwargs"):
+            if not is_applied or ours in (
+                *read,
+                *TOKENS,
+                *MEDIA_COLUMNS,
+                *NUMBERS.get(self.task, ()),
+                "chat_template_kwargs",
+            ):
                 continue
             remedy = f'Name all the columns to read, or set {{"{theirs}": null}}.'
             if read == [self.text_field]:
@@ -260,6 +267,9 @@ class Reader:
             try:
                 if self.task.answers:
                     check_weight(row)
+                for column, blank in NUMBERS.get(self.task, {}).items():
+                    if column in row:
+                        number_in(row, column, blank)
                 if layout is not None:
                     convert(row, layout)
             except ValueError as error:
@@ -278,6 +288,7 @@ class Reader:
         dataset = self.renamed(dataset)
         if not is_readable(dataset) or not (rows := self._head(dataset)):
             return Reading(dataset)
+        dataset = with_numbers(dataset, self.task, name)
         if READ_FROM in rows[0]:
             return Reading(dataset, Layout(self.task, None, (), _has_conversations(dataset)), has_text=True)
         layout = self._layout(rows, name)
@@ -289,6 +300,7 @@ class Reader:
             f"The `{column}` column of the {name} dataset holds no files or frames, so it is not read."
             for column in labels
         ]
+        warnings += unread_margins(rows[0], self.task, name)
         if left_out := self._left_out(rows, layout) + labels:
             dataset = dataset.remove_columns(left_out)
         if layout is None:
@@ -314,7 +326,8 @@ class Reader:
         if is_rewritten or (result is not dataset and isinstance(dataset, Dataset)):
             form = "a conversation" if layout.is_chat else "plain text"
             mapping = f", after applying {json.dumps(dict(self.columns))}" if self.columns else ""
-            own = [column for column in rows[0] if not is_internal(column)]
+            numbers = NUMBERS.get(self.task, ())
+            own = [column for column in rows[0] if not is_internal(column) and column.lower() not in numbers]
             note = f"Read {[column for column in layout.columns if not is_internal(column)]} of the {name} dataset as {form} in {list(layout.targets)}{mapping}."
             read = (*layout.columns, *MEDIA_COLUMNS, "chat_template_kwargs")
             unread = [column[:60] for column in own if column not in read and self.task.answers]

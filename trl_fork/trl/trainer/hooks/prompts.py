@@ -145,6 +145,17 @@ class PromptHooks(Trainer):
         texts = [{name: value for name, value in row.items() if name not in MEDIA_COLUMNS} for row in rows]
         return [{**given, **text} for given, text in zip(self._batch.rows, texts, strict=True)]
 
+    def _with_row_tools(self, texts: list[str], conversations: list[Row], processing_class: Any) -> list[str]:
+        """Render again, for a reward model, the conversations whose rows have `tools` or `chat_template_kwargs`."""
+        if self._batch is None or len(texts) != len(self._batch.rows):
+            return texts
+        result = []
+        for text, conversation, example in zip(texts, conversations, self._batch.examples, strict=True):
+            own = {key: value for key, value in example.template_kwargs.items() if value is not None}
+            kwargs = self.chat_template_kwargs | own
+            result.append(Renderer(processing_class).render(conversation["messages"], **kwargs) if own else text)
+        return result
+
     def _example(self, prompt: Any, position: int) -> Example:
         """The trainer has put the images into `prompt`, and an environment may have added to it."""
         assert self._batch is not None

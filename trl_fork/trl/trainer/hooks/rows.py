@@ -18,6 +18,7 @@ from ...media.rows import CHAT_COLUMNS, has_prefix_attention, has_video
 from ...rows import Reader, Renderer, Task
 from ...rows.bad_rows import BadRows
 from ...rows.example import ANSWER_MEDIA_COLUMNS, COLUMNS
+from ...rows.positions import position_limit, refuse_long_rows
 from ...rows.prepared import Mode, Prepared, cut_at_end
 from ...rows.reading.layouts import READ_FROM
 from ...rows.reading.reader import Reading
@@ -79,6 +80,11 @@ class RowHooks(Trainer):
     _is_vision_dataset = False
     _preparations: tuple[Prepared, ...] = ()
     _surveyed: tuple[Data, Reading] | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for prepared in self._preparations:
+            refuse_long_rows(prepared.whole, prepared.name, position_limit(self.model), self.args.max_length)
 
     def _renderer(self, processing_class: object, args: TrainingArguments) -> Renderer:
         if self._task is Task.SFT:

@@ -1,0 +1,23 @@
+"""Read a .txt or .md file as one document."""
+
+from collections.abc import Iterator
+
+from .columns import Columns
+from .source import MAX_ROW, Record, Source
+
+
+FORMATS = ("txt", "md")
+_CHUNK = 2**20
+
+
+def read_document(source: Source, columns: Columns) -> Iterator[Record]:
+    text = ""
+    for chunk in source.read_text(_CHUNK):
+        text += chunk
+        if len(text) > MAX_ROW:
+            raise source.error(None, f"this document is over the limit of {MAX_ROW:,} characters. Split the file.")
+    if text.lstrip().startswith(('{"', '[{"')):
+        source.note("it looks like JSON, but is trained as one document. If it holds rows, name it .jsonl.")
+    field = columns.reader.text_field
+    if text.strip():
+        yield 1, {columns.reader.mapped.get(field, field): text}, len(text)
