@@ -20,7 +20,7 @@ COMMON: dict[str, Any] = {
     "num_train_epochs": 1,
     "logging_steps": 1,
     "bf16": torch.cuda.is_available(),
-    "gradient_checkpointing": False,
+    "activation_checkpointing": False,
     "dataloader_pin_memory": False,
     "save_strategy": "no",
     "report_to": "none",

@@ -60,6 +60,20 @@ def test_architectures(model_type):
     assert compare(model, texts())[0] == (1, distinct)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_with_large_biases(dtype):
+    """Real Qwen2 models have query and key biases in the hundreds, on the dimensions that rotate slowest."""
+    model = load("qwen2")[0].to(DEVICE, dtype)
+    for layer in model.model.layers:
+        for projection in (layer.self_attn.q_proj, layer.self_attn.k_proj):
+            projection.bias.data.view(-1, layer.self_attn.head_dim)[:, -1] = 300
+    inputs = texts().to(DEVICE)
+    expected = generate(model, inputs, max_new_tokens=2).logits[1].log_softmax(-1)
+    share(model)
+    actual = generate(model, inputs, max_new_tokens=2).logits[1].log_softmax(-1)
+    assert (expected.exp() * (expected - actual)).sum(-1).max() < 1e-3
+
+
 def test_sampling_with_its_options():
     assert compare(load()[0], texts(), do_sample=True, top_k=9, temperature=1.3, repetition_penalty=1.2)[0][0] == 1
 

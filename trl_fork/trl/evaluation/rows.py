@@ -38,8 +38,8 @@ class EvalRows:
         return digest([{name: row.get(name) for name in (*COLUMNS, text_field)} for row in self.read]).hex()
 
     def select(self, places: list[int]) -> "EvalRows":
-        read, given, numbers = ([values[at] for at in places] for values in (self.read, self.given, self.numbers))
-        return EvalRows(self.task, read, given, numbers)
+        read, given = [self.read[at] for at in places], [self.given[at] for at in places]
+        return EvalRows(self.task, read, given, [self.numbers[at] for at in places])
 
 
 def _headers(name: str | None, reader: Reader, encoding: str | None) -> dict[str, str]:

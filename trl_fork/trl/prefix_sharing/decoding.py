@@ -69,7 +69,7 @@ class _Rows:
             _Held(
                 item[index].transpose(1, 2).contiguous(), item.new_zeros(len(self.live), item.size(1), 0, item.size(2))
             )
-            for item in (heads.key, heads.value)
+            for item in (heads.key.float(), heads.value)
         )
         self.layers[module] = keys, values
 
@@ -91,15 +91,18 @@ class _Rows:
 
     def attend(self, module: nn.Module, heads: Heads) -> Tensor:
         keys, values = self.layers[module]
-        keys.append(heads.key, heads.options.window)
+        keys.append(heads.key.float(), heads.options.window)
         values.append(heads.value, heads.options.window)
-        query = heads.query.unflatten(1, (heads.key.size(1), -1))
-        products = torch.cat([self._times_prompts(query, keys.prompts.mT), query @ keys.own.mT], dim=-1)
+        query = heads.query.float().unflatten(1, (heads.key.size(1), -1))
+        # In float32, as in SDPA: with Qwen2's large biases, half precision rounds away what tells the keys apart
+        with torch.autocast(query.device.type, enabled=False):
+            products = torch.cat([self._times_prompts(query, keys.prompts.mT), query @ keys.own.mT], dim=-1)
         length = keys.prompts.size(2)
         is_padding = self.prompts[self.prompt_of, self.prompts.size(1) - length :] < 0
         bias = products.new_zeros(len(products), products.size(-1))
         bias[:, :length].masked_fill_(is_padding.to(bias.device), -torch.inf)
         weights = heads.options.weights(products.flatten(1, 2)[:, :, None], bias[:, None, None]).view_as(products)
+        weights = weights.to(heads.value.dtype)
         output = self._times_prompts(weights[..., :length], values.prompts) + weights[..., length:] @ values.own
         return output.flatten(1, 2)
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
+from typing import Any
 
 from accelerate.utils import is_peft_model
 from torch import nn
@@ -37,7 +38,7 @@ def _leaking_packs(model: nn.Module, args: TrainingArguments) -> Iterator[Fault]
         yield Fault("packing_leaks", f"{cause} Turn `packing` and `padding_free` off.")
 
 
-def _default_rate(model: nn.Module, args: TrainingArguments, rate: float) -> Iterator[Fault]:
+def _default_rate(model: Any, args: TrainingArguments, rate: float) -> Iterator[Fault]:
     default = args.__dataclass_fields__["learning_rate"].default
     has_lora = is_peft_model(model) and model.active_peft_config.peft_type == "LORA"
     if has_lora and rate == default < _LORA_RATE:

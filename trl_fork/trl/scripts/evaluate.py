@@ -86,8 +86,12 @@ def evaluate(options: EvaluateArguments, mixture: DatasetMixtureConfig) -> str:
     job = Job(options, mixture, folder, ".progress")
     metrics = resolve_metrics(options.generation_metrics)
     rows = _rows(job)
-    run = {"dataset": options.dataset_name, "rows": len(rows), "data": rows.digest(options.dataset_text_field)}
-    run["generation_kwargs"] = job.args.generation_kwargs
+    run = {
+        "dataset": options.dataset_name,
+        "rows": len(rows),
+        "data": rows.digest(options.dataset_text_field),
+        "generation_kwargs": job.args.generation_kwargs,
+    }
     saved = [read_results(path, run) for path in filter(None, [options.baseline]) if holds_results(path)]
     paths = list(filter(None, [options.model_name_or_path, None if saved else options.baseline]))
     if [path for path in paths if is_reward_model(path)] and rows.task is not Task.DPO:

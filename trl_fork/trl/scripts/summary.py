@@ -8,7 +8,6 @@ from dataclasses import fields
 from typing import Any
 
 from accelerate.utils import is_peft_model
-from torch import nn
 from transformers import Trainer
 
 from ..escaping import escape
@@ -23,7 +22,7 @@ from .utils import DatasetMixtureConfig
 _SHOWN = ("loss", "accuracy", "accuracies", "margin", "margins", "reward", "scores", "kl", "limit_share")
 
 
-def _sizes(model: nn.Module) -> tuple[int, int]:
+def _sizes(model: Any) -> tuple[int, int]:
     """The numbers of trainable parameters and of all, also of a model that is quantized or sharded."""
     if is_peft_model(model):
         return model.get_nb_trainable_parameters()

@@ -3,13 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from accelerate import Accelerator
 from accelerate.data_loader import BatchSamplerShard
 from accelerate.utils import gather_object
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 
 _TERM = "loss term: "
@@ -21,7 +21,7 @@ Reduction = Callable[[Tensor], Tensor]
 class EvalMeans:
     """Collects each row's values during one evaluation. Rows that are repeated to fill the last batch are left out."""
 
-    def __init__(self, dataloader: DataLoader, accelerator: Accelerator) -> None:
+    def __init__(self, dataloader: Any, accelerator: Accelerator) -> None:
         self.dataloader, self.accelerator = dataloader, accelerator
         sampler = getattr(dataloader, "batch_sampler", None)
         self.shard = sampler if isinstance(sampler, BatchSamplerShard) else None
@@ -132,6 +132,6 @@ class EvalMeans:
         """Weigh a value of each batch by the batch's rows. Return `None` if there is not one for each batch."""
         size = getattr(self.dataloader, "total_batch_size", None)
         left = getattr(self.dataloader, "remainder", -1)
-        if left <= 0 or len(values) != len(self.dataloader) or any(map(math.isnan, values)):
+        if size is None or left <= 0 or len(values) != len(self.dataloader) or any(map(math.isnan, values)):
             return None
         return (size * sum(values[:-1]) + left * values[-1]) / (size * (len(values) - 1) + left)

@@ -32,7 +32,8 @@ def _reference_digest(trainer: Trainer) -> dict[str, str]:
 def record_of(trainer: "ResumeHooks") -> RunRecord:
     if trainer._trl_reference is None:  # the policy stands in for the reference only until it is trained
         trainer._trl_reference = _reference_digest(trainer)
-    settings = settings_of(trainer.args, getattr(trainer, "policy_model", trainer.model))
+    model: Any = getattr(trainer, "policy_model", trainer.model)
+    settings = settings_of(trainer.args, model)
     return RunRecord(settings, data_digest(trainer.train_dataset), trainer._trl_reference)
 
 

@@ -253,7 +253,7 @@ class Reader:
         """Return a function that reads one row of `dataset`, given with its number."""
         renames, renamed = self.renames(column_names(dataset)), self.renamed(dataset)
         layout = self._layout(self._head(renamed), name)
-        converter = layout and _Converter(layout, renamed.features or Features(), self.joins_text, name)
+        converter = _Converter(layout, renamed.features or Features(), self.joins_text, name) if layout else None
         return partial(_read_row, renames, converter, bool(self.task.answers), name)
 
     def faults(self, rows: Mapping[int, Row]) -> dict[int, str]:
