@@ -67,7 +67,9 @@ class Job:
             raise ValueError(f"{options.reward_model_path} is not a reward model. Give the output of `trl reward`.")
         self.options, self.mixture, self.journal = options, mixture, Journal(folder / progress)
         self.functions = list(map(load_reward_function, options.reward_funcs or ()))
-        shared = {item.name for item in fields(InferenceArguments)} & {item.name for item in fields(SFTConfig)}
+        shared = {item.name for item in fields(InferenceArguments)} & {
+            item.name for item in fields(SFTConfig) if item.init
+        }
         self.args = SFTConfig(
             output_dir=str(folder),
             use_cpu=not torch.accelerator.is_available(),
