@@ -22,8 +22,12 @@ def test_a_stage_goes_on_from_sft(config, processes, tmp_path):
     on_cpu = {"PYTHONPATH": str(Path(__file__).with_name("on_cpu")), "CUDA_VISIBLE_DEVICES": ""}
 
     def train(command, model, flags):
-        flags += f" --config examples/8b/{config}.yaml --dataset_name {tmp_path}/train.csv --model_name_or_path {model}"
-        flags += f" --output_dir {tmp_path}/{command} --max_steps 2 --per_device_train_batch_size 2 --learning_rate 1e-2"
+        flags += (
+            f" --config examples/8b/{config}.yaml --dataset_name {tmp_path}/train.csv --model_name_or_path {model}"
+        )
+        flags += (
+            f" --output_dir {tmp_path}/{command} --max_steps 2 --per_device_train_batch_size 2 --learning_rate 1e-2"
+        )
         flags += f" --nproc_per_node {processes} --master_port {free_port()}" if processes > 1 else " --use_cpu"
         words = [Path(sys.executable).with_name("trl"), command, *flags.split()]
         result = subprocess.run(

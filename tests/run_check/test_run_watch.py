@@ -56,7 +56,7 @@ def test_updates_that_half_precision_rounds_away(name, caplog):
         {"learning_rate": 0.0},
         {"learning_rate": 1e-3} | HALF,
         {"learning_rate": 1e-3, "warmup_steps": 10_000, "max_steps": 22} | HALF,
-        {"learning_rate": 1e-6, "peft_config": peft.LoraConfig()} | HALF,
+        {"learning_rate": 2e-6, "peft_config": peft.LoraConfig()} | HALF,
         {"learning_rate": 1e-6, "accept_label_findings": ["weights_not_moving"]} | HALF,
         {"learning_rate": 1e-6, "check_dataset_labels": False} | HALF,
     ],
@@ -113,7 +113,9 @@ def test_eval_rows_that_are_trained_on(name):
 
 
 def test_a_target_that_matches_nothing():
-    trainer = run("sft", peft_config=peft.LoraConfig(target_modules=["q_proj", "v_prj"]), max_steps=1)
+    trainer = run(
+        "sft", peft_config=peft.LoraConfig(target_modules=["q_proj", "v_prj"]), max_steps=1, learning_rate=1e-3
+    )
     assert codes(trainer) == ["target_unmatched"] and "['v_prj']" in trainer.run_findings[0].message
 
 
