@@ -6,7 +6,7 @@ set -euo pipefail
 MODEL=${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
 CONFIG=${CONFIG:-examples/banking77.yaml}
 PROCESSES=${PROCESSES:-1}
-STAGES=${STAGES-dpo} # what follows SFT: any of dpo, grpo and ppo
+STAGES=${STAGES:-} # what follows SFT: any of dpo, grpo and ppo
 DATA=${1:-out/banking77}
 
 if (($# == 0)); then
@@ -29,10 +29,11 @@ sft() {
 }
 
 dpo() {
-  trl generate "${shared[@]}" "${other_rows[@]}" --model_name_or_path out/sft "${short[@]}" \
-    --num_generations 2 --reward_funcs exact_match --keep pairs --with_answer --output_file out/pairs.jsonl
+  trl generate "${shared[@]}" "${other_rows[@]}" --model_name_or_path out/sft --num_generations 4 \
+    --generation_kwargs '{"max_new_tokens": 20, "temperature": 1.3}' --reward_funcs exact_match --keep pairs \
+    --output_file out/pairs.jsonl
   trl dpo "${shared[@]}" --dataset_name out/pairs.jsonl --dataset_columns '{}' --model_name_or_path out/sft \
-    --prefix_sharing --loss_type sigmoid sft --learning_rate 3e-4 --num_train_epochs 1 \
+    --prefix_sharing --loss_type sigmoid sft --learning_rate 2e-4 --num_train_epochs 1 \
     --per_device_train_batch_size $((16 / PROCESSES)) --output_dir out/dpo
 }
 

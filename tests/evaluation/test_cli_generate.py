@@ -100,16 +100,6 @@ def test_what_is_kept_is_trained_on_as_it_is(output, capsys):
     assert not build("reward", pairs).check_labels().findings
 
 
-@pytest.mark.parametrize("reward", ["exact_match", "rewards.py:is_short"])
-def test_the_rows_own_answer_competes(reward, tmp_path):
-    (tmp_path / "rewards.py").write_text(
-        "def is_short(completions, **_): return [len(c[0]['content']) == 1 for c in completions]"
-    )
-    lines = generate(f"--keep pairs --with_answer --reward_funcs {reward}")
-    expected = [(assistant(row["topic"]), assistant(greedy(row["text"]))) for row in ROWS]
-    assert [(line["chosen"], line["rejected"]) for line in lines] == expected
-
-
 def test_a_killed_run_goes_on_where_it_stopped(monkeypatch):
     flags = "--num_generations 4 --per_device_eval_batch_size 4"
     expected = generate(flags)

@@ -3,7 +3,6 @@ import itertools
 import os
 import shlex
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -27,10 +26,7 @@ def command(folder, output, processes=1, steps=STEPS):
     flags = ["sft", "--model_name_or_path", checkpoint(), "--dataset_name", str(folder / "data"), "--use_cpu"]
     flags += f"--max_steps {steps} --per_device_train_batch_size 1 --learning_rate 0.01 --bf16 false".split()
     flags += "--report_to none --save_strategy no --logging_steps 1 --disable_tqdm true".split()
-    if processes > 1:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            flags += ["--nproc_per_node", "2", "--master_port", str(probe.getsockname()[1])]
+    flags += ["--nproc_per_node", "2", "--local_addr", "127.0.0.1"] if processes > 1 else []
     return [*flags, "--output_dir", str(folder / output)]
 
 
@@ -38,6 +34,7 @@ def command(folder, output, processes=1, steps=STEPS):
 def training(flags):
     """Yields the launcher after nine steps, and then checks that nothing outlives it."""
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under `nohup`
     with subprocess.Popen([*TRL, *flags], env=os.environ | {"PYTHONUNBUFFERED": "1"}, **options) as launcher:
         logged = (line for line in launcher.stdout if "'loss'" in line)
         assert all(next(logged, None) for _ in range(9))

@@ -69,6 +69,9 @@ def passes_signals_on(launch: Callable[..., int]) -> Callable[..., int]:
             added = {LAUNCHER: str(os.getpid()), LAUNCH_FILE: file.name, COMMAND: shlex.join(["trl", *context.argv])}
             # torchrun would take these signals itself, and kill its workers after 30 seconds
             added["PET_SIGNALS_TO_HANDLE"] = os.environ.get("PET_SIGNALS_TO_HANDLE", "SIGQUIT")
+            if any(word.replace("-", "_").startswith("__max_restarts") for word in context.argv):
+                # In torchrun's own store, a restarted worker may find the address of a dead one
+                added["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
             os.environ.update(added)
             is_main = threading.current_thread() is threading.main_thread()
             handlers = {number: signal.signal(number, handle) for number in stop_signals() if is_main}

@@ -274,7 +274,7 @@ def load_rows(
     if options.dataset_eval_file and mixture.test_split_size is not None:
         raise ValueError("give --dataset_eval_file or --test_split_size, not both.")
     reward_names = getattr(script_args, "reward_funcs", None) or ()
-    if any(name in METRICS for name in reward_names) or getattr(script_args, "with_answer", False):
+    if any(name in METRICS for name in reward_names):
         additions = [*additions, with_references]
     if options.system_prompt is not None:
         additions = [*additions, partial(with_system_prompt, _system_prompt(options.system_prompt))]

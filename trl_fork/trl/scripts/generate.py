@@ -3,8 +3,6 @@
 import math
 import sys
 from dataclasses import dataclass
-from functools import partial
-from operator import add
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -19,7 +17,6 @@ from ..evaluation.rows import EvalRows
 from ..generation_eval.decoding import Answer
 from ..generation_eval.questions import Question
 from ..generation_eval.responses import ResponseParser
-from ..mixing.additions import REFERENCE
 from ..rows import Task
 from .inference import InferenceArguments, Job, option, run_command
 from .utils import DatasetMixtureConfig
@@ -40,7 +37,6 @@ class GenerateArguments(InferenceArguments):
         choices=["all", "best", "pairs"],
     )
     min_reward: float | None = option(None, "With --keep, leave out the prompts whose best reward is below this.")
-    with_answer: bool = option(False, "With --keep, the row's own answer competes with the model's.")
 
 
 def _output_file(options: GenerateArguments) -> Path:
@@ -49,12 +45,12 @@ def _output_file(options: GenerateArguments) -> Path:
         raise ValueError("Give --output_file, a name that ends in .jsonl or .csv.")
     if path.exists() and Path(options.dataset_name or "").resolve() == path.resolve():
         raise ValueError(f"--output_file would overwrite the dataset {path}. Give another name.")
-    if options.num_generations < (2 if options.keep == "pairs" and not options.with_answer else 1):
-        raise ValueError("--num_generations must be at least 1, and for pairs without --with_answer at least 2.")
+    if options.num_generations < (2 if options.keep == "pairs" else 1):
+        raise ValueError("--num_generations must be at least 1, and with --keep pairs at least 2.")
     if options.keep != "all" and not (options.reward_funcs or options.reward_model_path):
         raise ValueError(f"--keep {options.keep} needs scores. Give --reward_funcs or --reward_model_path.")
-    if options.keep == "all" and (options.min_reward is not None or options.with_answer):
-        raise ValueError("--with_answer or --min_reward needs --keep best or --keep pairs.")
+    if options.keep == "all" and options.min_reward is not None:
+        raise ValueError("--min_reward needs --keep best or --keep pairs.")
     return path
 
 
@@ -88,12 +84,6 @@ def _predictions(rows: EvalRows, answers: list[Answer], rewards: Rewards) -> lis
     return records
 
 
-def _own_answers(candidate: Candidate, rows: EvalRows) -> list[Answer]:
-    tokenizer, texts = candidate.renderer.tokenizer, [row[REFERENCE] for row in rows.read]
-    ids = tokenizer(texts, add_special_tokens=False)["input_ids"]
-    return [Answer([*own, tokenizer.eos_token_id], text, False) for own, text in zip(ids, texts, strict=True)]
-
-
 def _samples(
     candidate: Candidate, questions: list[Question], answers: list[Answer], rewards: Rewards
 ) -> list[list[Sample]]:
@@ -123,7 +113,7 @@ def _kept(rows: EvalRows, groups: list[list[Sample]], options: GenerateArguments
             low += 1
             continue
         loser = worst(samples)
-        tied += winner.reward == loser.reward and options.num_generations + options.with_answer > 1
+        tied += winner.reward == loser.reward and options.num_generations > 1
         if options.keep == "best":
             records.append(training_row(row, completion=winner))
         elif winner.reward > loser.reward:
@@ -151,10 +141,7 @@ def generate(options: GenerateArguments, mixture: DatasetMixtureConfig) -> str:
     questions = questions_of(candidate, rows)
     answers = candidate.answers(questions, options.num_generations)
     reward_model = job.reward_model(rows)
-    score = partial(
-        rewards_of, rows, questions, renderer=candidate.renderer, functions=job.functions, reward_model=reward_model
-    )
-    rewards = score(answers)
+    rewards = rewards_of(rows, questions, answers, candidate.renderer, job.functions, reward_model)
     if not job.args.should_save:
         return ""
 
@@ -166,11 +153,7 @@ def generate(options: GenerateArguments, mixture: DatasetMixtureConfig) -> str:
     if options.keep == "all":
         records = _predictions(rows, answers, rewards)
     else:
-        groups = _samples(candidate, questions, answers, rewards)
-        if options.with_answer:
-            own = _own_answers(candidate, rows)
-            groups = list(map(add, _samples(candidate, questions, own, score(own)), groups))
-        records, notes = _kept(rows, groups, options)
+        records, notes = _kept(rows, _samples(candidate, questions, answers, rewards), options)
         lines += notes
     if not records:
         raise ValueError("\n".join(["No row is left to write.", *lines, "Sample more, or at a higher `temperature`."]))
