@@ -7,4 +7,3 @@ save_total_limit: 1
 report_to: none
 dtype: bfloat16
 load_in_4bit: true
-max_tokens_per_pass: 2048

@@ -39,7 +39,8 @@ def test_a_stage_goes_on_from_sft(config, processes, tmp_path):
     first = train("sft", checkpoint(), "--use_peft --lora_target_modules all-linear --prefix_sharing")
     assert all(value.abs().max() > 0 for value in first.values())
     assert len(list(tmp_path.glob("sft/checkpoint-2/global_step*/*_optim_states.pt"))) == 2 * (processes > 1)
-    flags = "--reward_funcs exact_match --response_length 4 --num_sample_generations 0 --logging_steps 1"
+    (tmp_path / "rewards.py").write_text("def first(completion_ids, **_): return [ids[0] for ids in completion_ids]")
+    flags = f"--reward_funcs exact_match {tmp_path}/rewards.py:first --response_length 4 --num_sample_generations 0 --logging_steps 1"
     second = train("ppo", tmp_path / "sft", flags)
     assert second.keys() == first.keys() and any(not second[name].equal(first[name]) for name in first)
     log = json.loads((tmp_path / "ppo/checkpoint-2/trainer_state.json").read_text())["log_history"]

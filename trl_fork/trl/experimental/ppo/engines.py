@@ -12,7 +12,8 @@ from ...models.utils import prepare_deepspeed, prepare_fsdp
 
 
 def _prepare_deepspeed(trainer: Trainer, steps: int) -> None:
-    config = trainer.accelerator.state.deepspeed_plugin.deepspeed_config
+    plugin = trainer.accelerator.state.deepspeed_plugin
+    config = plugin.deepspeed_config
     if "scheduler" in config:
         raise ValueError(
             "DeepSpeed would step its `scheduler` after each minibatch, but PPO's schedule counts updates. Remove that "
@@ -20,6 +21,10 @@ def _prepare_deepspeed(trainer: Trainer, steps: int) -> None:
         )
     given = trainer.lr_scheduler
     trainer.optimizer, _ = deepspeed_init(trainer, steps) if trainer.optimizer is None else (trainer.optimizer, None)
+    for weight in trainer.model.parameters() if plugin.zero_stage == 3 else ():
+        # ZeRO-3 needs one precision, and does not cast a LoRA that was added to a sharded model
+        if type(weight) is nn.Parameter and weight.is_floating_point() and not hasattr(weight, "ds_id"):
+            weight.data = weight.data.to(plugin.hf_ds_config.dtype())
     config["train_micro_batch_size_per_gpu"] = trainer.args.per_device_train_batch_size
     trainer.model_wrapped, trainer.optimizer = trainer.accelerator.prepare(trainer.model, trainer.optimizer)
     trainer.deepspeed, trainer.lr_scheduler = trainer.model_wrapped, given
