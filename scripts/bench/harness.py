@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Container, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
@@ -140,16 +140,16 @@ class Side:
 
 
 def compare(
-    sides: dict[str, Side], build: Callable[..., Any], repeats: int, profile: bool = True
+    sides: dict[str, Side], build: Callable[..., Any], repeats: int, profile: Container[str] | None = None
 ) -> dict[str, Result]:
-    """On each side, make a step with `build(**side.options)` and warm it up. Then time the sides in turn."""
+    """On each side, make a step with `build(**side.options)` and warm it up. Then time the sides in turn, and profile those named, or all."""
     for side in sides.values():
         side.connection.send(partial(build, **side.options))
         side.ask("time")
     runs = [{name: side.ask("time") for name, side in sides.items()} for _ in range(repeats)]
     results = {}
     for name, side in sides.items():
-        memory, shares, _ = side.ask("profile") if profile else (0.0, {}, None)
+        memory, shares, _ = side.ask("profile") if profile is None or name in profile else (0.0, {}, None)
         results[name] = Result(statistics.median(run[name][0] for run in runs), memory, runs[-1][name][1], shares)
         side.connection.send("done")
     return results

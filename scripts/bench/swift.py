@@ -23,6 +23,12 @@ _OPTIONS = (
 )
 
 
+def _as_turns(row: dict[str, Any]) -> dict[str, Any]:
+    answer = row.get("chosen") or row["completion"]
+    turns = [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": answer}]
+    return {"messages": turns} | ({"rejected_response": row["rejected"]} if "rejected" in row else {})
+
+
 def step_seconds(command: Path, rows: list[dict[str, Any]], batch: int, accumulation: int, repeats: int) -> float:
     """The median time from one step's log line to the next, which leaves the first step out."""
     model = snapshot_download(SMOLLM, allow_patterns=["*.json", "*.txt", "model.safetensors"])
@@ -30,13 +36,14 @@ def step_seconds(command: Path, rows: list[dict[str, Any]], batch: int, accumula
         data = Path(folder, "rows.jsonl")
         with data.open("w", encoding="utf-8") as file:
             for row in rows:
-                answer = row.get("chosen") or row["completion"]
-                turns = [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": answer}]
-                rejected = {"rejected_response": row["rejected"]} if "rejected" in row else {}
-                print(json.dumps({"messages": turns} | rejected), file=file)
+                print(json.dumps(row if "messages" in row else _as_turns(row)), file=file)
         options = [*_OPTIONS.split(), "--model", model, "--dataset", str(data), "--output_dir", folder]
         options += ["--per_device_train_batch_size", str(batch), "--max_steps", str(repeats + 1)]
         options += ["--gradient_accumulation_steps", str(accumulation)]
+        if "messages" in rows[0]:  # as trl's defaults train a conversation: all of it, and in the given order
+            options += (
+                "--template chatml --loss_scale all --dataset_shuffle false --train_dataloader_shuffle false".split()
+            )
         task = ["rlhf", "--rlhf_type", "dpo"] if "rejected" in rows[0] else ["sft"]
         environment = os.environ | {"PYTHONUNBUFFERED": "1"}
         with subprocess.Popen(

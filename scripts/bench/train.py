@@ -94,7 +94,7 @@ def _spread(completion_ids: list[list[int]], **kwargs: Any) -> list[float]:
     return [float(sum(ids) % 97) for ids in completion_ids]
 
 
-def _train(trainer: Any, turns: Iterator[None]) -> None:
+def in_turns(trainer: Any, turns: Iterator[None]) -> None:
     from transformers import TrainerCallback
 
     class Pause(TrainerCallback):
@@ -133,7 +133,7 @@ def build(case: Case, model: str, **options: Any) -> Loop:
     args = getattr(module, f"{case.trainer}Config")(**arguments(**options))
     dataset = Dataset.from_list(rows)
     trainer = getattr(module, f"{case.trainer}Trainer")(model=model, args=args, train_dataset=dataset, **more)
-    return Loop(partial(_train, trainer))
+    return Loop(partial(in_turns, trainer))
 
 
 def _shares(result: Result) -> str:
@@ -167,7 +167,7 @@ def run(
             }
             if not is_ppo:  # three policies and critics, with their optimizers, need more than 20 GB
                 sides["unchecked"] = stack.enter_context(Side(None, **options, gradient_checkpointing=False))
-            results = compare(sides, partial(build, case, model), repeats, profile)
+            results = compare(sides, partial(build, case, model), repeats, None if profile else ())
         stock, shared, unchecked = results["stock"], results["shared"], results.get("unchecked")
         against = ""
         if rival and case.lora and case.turns == 1:

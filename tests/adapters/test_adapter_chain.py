@@ -2,9 +2,11 @@
 
 import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
+from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import trl
@@ -88,6 +90,45 @@ def test_a_stacked_lora_resumes(first_stage):
     resumed = trainer_for("DPO", first_stage[0], new_lora())
     resumed.train(resume_from_checkpoint=f"{whole.args.output_dir}/checkpoint-1")
     torch.testing.assert_close(logits(resumed.model), logits(whole.model))
+
+
+def as_served(folder):
+    """The logits in a server that reads one alpha, and divides it by each tensor's own rank."""
+    config, model = json.loads(Path(folder, "adapter_config.json").read_text()), load()[0]
+    weights = peft.load_peft_weights(str(folder), device="cpu")
+    for name, a in ((name, a) for name, a in weights.items() if "lora_A" in name):
+        assert len(a) == config["r"]
+        layer = model.get_submodule(name.removeprefix("base_model.model.").removesuffix(".lora_A.weight"))
+        layer.weight.data += config["lora_alpha"] / len(a) * weights[name.replace("lora_A", "lora_B")] @ a
+    return logits(model)
+
+
+def test_a_stacks_checkpoints_can_be_served_and_gone_on_from(first_stage, tmp_path):
+    options = {"save_strategy": "steps", "save_steps": 1, "eval_strategy": "steps", "load_best_model_at_end": True}
+    stack = trainer_for("DPO", first_stage[0], new_lora(), eval_dataset=Dataset.from_list(PAIRS), **options)
+    stack.train()
+    torch.testing.assert_close(as_served(stack.state.best_model_checkpoint), logits(stack.model), atol=1e-4, rtol=1e-4)
+
+    stack.model.save_pretrained(tmp_path, selected_adapters=["default"])  # with patterns, as an earlier release did
+    later = trainer_for("SFT", str(tmp_path), processing_class=stack.processing_class)
+    torch.testing.assert_close(as_served(saved(later)), logits(later.model), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options, advice",
+    [
+        (
+            {"r": 16},
+            "rank 20, which is past vLLM's default limit. To serve it there, start it with `--max-lora-rank 32`",
+        ),
+        ({"trainable_token_indices": [5]}, "vLLM and llama.cpp do not load"),
+        ({"modules_to_save": ["lm_head"]}, "vLLM and llama.cpp do not load"),
+        ({}, None),
+    ],
+)
+def test_saving_says_what_a_server_would_refuse(first_stage, options, advice, caplog):
+    trainer_for("SFT", first_stage[0], new_lora(**options)).save_model()
+    assert advice in caplog.text if advice else "vLLM" not in caplog.text
 
 
 @pytest.mark.parametrize("config", [None, new_lora()])

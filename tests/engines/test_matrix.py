@@ -176,6 +176,67 @@ def test_passes(engine, task, has_images):
     assert cut["log"][0]["loss"] == pytest.approx(whole["log"][0]["loss"], abs=1e-3)
 
 
+@pytest.mark.parametrize("task, has_images", [("sft", True), ("dpo", False), ("ppo", False)])
+@pytest.mark.parametrize("engine", ["ddp", *SHARDED])
+def test_a_measured_budget(engine, task, has_images):
+    assert_same_weights(run_anew(engine, task, has_images, max_tokens_per_pass="auto"), run("ddp", task, has_images))
+
+
+@pytest.mark.parametrize("engine", ["ddp", *SHARDED])
+def test_ppos_passes(engine):
+    assert_same_weights(run_anew(engine, "ppo", max_tokens_per_pass=34), run("ddp", "ppo"))
+
+
+@pytest.mark.parametrize("task", ["sft", "ppo"])
+def test_under_ddp_one_process_runs_out_of_memory(task):
+    options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 1, "prefix_sharing": False}
+    assert_same_weights(run_anew("ddp", task, positions=45, **options), run_anew("ddp", task, **options))
+
+
+@pytest.mark.parametrize("engine", SHARDED)
+def test_a_sharded_run_that_runs_out_of_memory_says_what_to_lower(engine):
+    with pytest.raises(RankError, match="Set `max_tokens_per_pass` below 500"):
+        run_anew(engine, "sft", positions=20, max_tokens_per_pass=500)
+
+
+def test_fsdp_holds_no_whole_gradient_between_passes():
+    options = {"max_tokens_per_pass": 34, "gradient_accumulation_steps": 2, "gradient_checkpointing": False}
+    sizes = launch(
+        "fsdp2", cases.largest_gradient, model=checkpoint(), output=tempfile.mkdtemp(dir=_ROOT.name), **options
+    )
+    assert len(sizes) > 2 and max(sizes) == 0
+
+
+OFFLOAD = {"zero_force_ds_cpu_optimizer": False, "zero_optimization": {"offload_optimizer": {"device": "cpu"}}}
+
+
+@pytest.mark.parametrize("budget", [None, 48])
+@pytest.mark.parametrize("engine", ["zero2", "zero3"])
+def test_offloading_keeps_the_towers_update_when_the_last_pass_has_no_image(engine, budget):
+    options = {"pictured": (0, 1), "gradient_accumulation_steps": 2}
+    offloaded = run_anew(engine, "sft", True, deepspeed_config=OFFLOAD, max_tokens_per_pass=budget, **options)
+    assert_same_weights(offloaded, run("ddp", "sft", True, **options))
+
+
+def test_offloading_keeps_the_update_of_an_expert_that_the_last_pass_leaves_out():
+    output = tempfile.mkdtemp(dir=_ROOT.name)
+    expected = launch("ddp", cases.train_experts, model=checkpoint(), output=output)
+    assert expected.abs().max() > 1e-3
+    torch.testing.assert_close(
+        launch("zero2", cases.train_experts, OFFLOAD, model=checkpoint(), output=output), expected
+    )
+
+
+def test_a_deepspeed_that_would_keep_only_the_last_pass_is_refused():
+    options = {"model": checkpoint(), "output": tempfile.mkdtemp(dir=_ROOT.name), "max_tokens_per_pass": 40}
+    with pytest.raises(RankError, match="DeepSpeed before 0.19.0 keeps only the last pass"):
+        launch("zero2", cases.with_old_deepspeed, OFFLOAD, **options)
+
+
+def test_fsdp_sends_trained_tokens_to_vllm():
+    launch("fsdp2", cases.send_to_vllm, model=checkpoint(), output=tempfile.mkdtemp(dir=_ROOT.name))
+
+
 def test_any_model_that_passes_its_trial_can_be_sharded():
     model = checkpoint("mixtral", num_local_experts=2)
     assert_same_weights(

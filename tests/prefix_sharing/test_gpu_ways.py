@@ -91,7 +91,7 @@ def test_compiling_settles(checkpointing):
             weights = trained_weights(build("sft", TEXTS, checkpoint(num_hidden_layers=layers), **options, **SGD))
         return weights, torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
-    compiled = {"torch_compile_backend": "eager", "prefix_sharing": True}
+    compiled = {"torch_compile_backend": "aot_eager", "prefix_sharing": True}
     weights, graphs = run(8, 10, **compiled)
     torch.testing.assert_close(weights, run(8, 10)[0], atol=1e-4, rtol=1e-3)
     assert 0 < graphs == run(4, 2, **compiled)[1]

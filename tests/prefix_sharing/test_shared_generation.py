@@ -1,5 +1,7 @@
 """Under `prefix_sharing`, generation gives what the plain model gives, from each prefix and image once."""
 
+import sys
+
 import pytest
 import torch
 from datasets import Dataset
@@ -9,7 +11,7 @@ from tests.prefix_sharing.test_dpo_prefix_sharing import DELTA_NET, MODELS
 from tests.tiny_checkpoints import checkpoint, image, load, user
 from tests.tiny_families import load_family
 from tests.trainers import build
-from trl.prefix_sharing import set_prefix_sharing
+from trl.prefix_sharing import decoding, set_prefix_sharing
 from trl.prefix_sharing.decoding import shared_generation
 
 
@@ -22,7 +24,7 @@ OPTIONS = {"max_new_tokens": 8, "pad_token_id": 0, "return_dict_in_generate": Tr
 def share(model):
     """Return a list that gets the shape of each of the decoder's inputs, once the trial is over."""
     set_prefix_sharing(build("sft", [{"text": "a"}]), [model], True)
-    model(torch.tensor([[20, 21]], device=model.device), use_cache=False)
+    generate(model, {"input_ids": torch.tensor([[20, 21]], device=model.device)}, max_new_tokens=1)
     shapes = []
     norm = next(module for path, module in model.get_decoder().named_modules() if path.endswith("0.input_layernorm"))
     norm.register_forward_pre_hook(lambda module, args: shapes.append(tuple(args[0].shape[:2])))
@@ -60,18 +62,63 @@ def test_architectures(model_type):
     assert compare(model, texts())[0] == (1, distinct)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_precision_with_large_biases(dtype):
+def with_large_biases(model_type, dtype, **config):
     """Real Qwen2 models have query and key biases in the hundreds, on the dimensions that rotate slowest."""
-    model = load("qwen2")[0].to(DEVICE, dtype)
+    model = load(model_type, attention_bias=True, **config)[0].to(DEVICE)
     for layer in model.model.layers:
         for projection in (layer.self_attn.q_proj, layer.self_attn.k_proj):
             projection.bias.data.view(-1, layer.self_attn.head_dim)[:, -1] = 300
-    inputs = texts().to(DEVICE)
-    expected = generate(model, inputs, max_new_tokens=2).logits[1].log_softmax(-1)
+    model.set_attn_implementation("eager")
+    for weight in model.parameters():
+        weight.data = weight.data.to(dtype)
+    return model
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    "model_type, config",
+    [
+        ("qwen2", {}),
+        ("gemma2", {"attn_logit_softcapping": 1e6}),
+        ("gpt_oss", {"num_local_experts": 1, "num_experts_per_tok": 1}),
+    ],
+)
+def test_half_precision_with_large_biases(model_type, config, dtype, monkeypatch):
+    """Each kernel that we wrote, in training and in decoding, against the model's own attention in float32."""
+    model = with_large_biases(model_type, dtype, **config)
+    source = sys.modules[type(model).__module__]
+    own = source.eager_attention_forward
+
+    def in_float32(module, query, key, value, *args, **kwargs):
+        return own(module, query.float(), key.float(), value.float(), *args, **kwargs)[0].to(dtype), None
+
+    monkeypatch.setattr(source, "eager_attention_forward", in_float32)
     share(model)
-    actual = generate(model, inputs, max_new_tokens=2).logits[1].log_softmax(-1)
-    assert (expected.exp() * (expected - actual)).sum(-1).max() < 1e-3
+    inputs = load()[1]([START + "Why?", START + "Who?"], return_tensors="pt").to(DEVICE)
+    output = generate(model, inputs, max_new_tokens=4)
+    expected = model(output.sequences).logits[:, -5:-1].float().log_softmax(-1)
+    trained = model(output.sequences, torch.ones_like(output.sequences), use_cache=False).logits[:, -5:-1]
+    for logits in (torch.stack(output.logits, dim=1), trained):
+        assert (expected.exp() * (expected - logits.float().log_softmax(-1))).sum(-1).mean() < 5e-3
+
+
+def test_a_window_that_the_new_tokens_pass():
+    assert compare(load("mistral", sliding_window=5)[0], texts(), max_new_tokens=40, min_new_tokens=40)[0][0] == 1
+
+
+def test_decoding_is_tried_in_each_precision(monkeypatch, caplog):
+    attend = decoding._Cache.attend
+
+    def wrong_in_half_precision(cache, module, heads):
+        return attend(cache, module, heads) * (1 if heads.value.dtype == torch.float32 else -3)
+
+    monkeypatch.setattr(decoding._Cache, "attend", wrong_in_half_precision)
+    model = load()[0].to(DEVICE)
+    share(model)
+    assert "does not share" not in caplog.text
+    with torch.autocast(DEVICE, torch.bfloat16):
+        generate(model, texts().to(DEVICE))
+    assert "Generation does not share prefixes, because a trial pair's hidden states differ" in caplog.text
 
 
 def test_sampling_with_its_options():
@@ -125,6 +172,8 @@ def test_trainers(name):
     trainer, shapes = build(name, rows, checkpoint(), **options), []
     model = getattr(trainer, "policy_model", trainer.model)
     model.model.norm.register_forward_pre_hook(lambda module, args: shapes.append(args[0].shape[:2]))
+    trainer.evaluate()
+    shapes.clear()  # of the trials
     trainer.evaluate()
     assert any(length == 1 for _, length in shapes)
     assert all(rows == 1 for rows, length in shapes if length > len(START))

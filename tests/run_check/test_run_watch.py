@@ -66,6 +66,25 @@ def test_no_warning(options, caplog):
     assert not [record.message for record in caplog.records if record.name.startswith("trl")]
 
 
+def test_the_advice_for_an_adapter_in_half_precision():
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(load()[0].bfloat16(), config, autocast_adapter_dtype=False)
+    (finding,) = run("sft", model, learning_rate=1e-7).run_findings
+    assert "convert the trainable weights to float32" in finding.message and "use a LoRA" not in finding.message
+
+
+@pytest.mark.parametrize("scale, steps, found", [(2.0**100, 5, 1), (2.0**24, 14, 0)])
+def test_steps_that_the_scaler_skips(scale, steps, found):
+    model = load()[0]
+    model.model.norm.weight.register_hook(lambda gradient: gradient.half().float())
+    trainer = build("sft", ROWS["sft"], model, max_steps=steps, use_cpu=True)
+    trainer.args.fp16 = True  # a CPU has no scaler of its own
+    trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=scale)
+    trainer.accelerator.unscale_gradients = lambda: trainer.accelerator.scaler.unscale_(trainer.optimizer.optimizer)
+    trainer.train()
+    assert ["skipped 5 steps in a row" in finding.message for finding in trainer.run_findings] == [True] * found
+
+
 def test_a_loss_that_does_not_depend_on_what_is_trainable():
     model = load()[0].requires_grad_(False)
     model.unused = torch.nn.Linear(2, 2)

@@ -15,6 +15,8 @@ from ..escaping import warn
 
 
 _WEIGHTS = "adapter_model.safetensors"
+_AS_TRAINED = "adapter_as_trained.safetensors"
+_VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)  # what `--max-lora-rank` takes, from its default on
 
 
 def remember_start(model: Any) -> Any:
@@ -57,18 +59,48 @@ def _make_uniform(model: Any, folder: Path) -> None:
     config.save_pretrained(folder)
 
 
-def export_adapter(model: Any, output_dir: str) -> None:
-    """Finish a folder that `model` was just saved to. A checkpoint's weights stay, since it is resumed from."""
-    folder = Path(output_dir)
-    if is_peft_model(model) and model.can_generate():
-        model.get_base_model().generation_config.to_json_file(folder / "generation_config.json")
-    if not is_peft_model(model) or re.fullmatch(r"(tmp-)?checkpoint-\d+", folder.name):
-        return
-    if getattr(model.active_peft_config, "use_dora", False):
+def _is_uneven_stack(model: Any) -> bool:
+    """A stack names each layer by its whole escaped path, which also marks one that an earlier release has saved."""
+    config = model.active_peft_config
+    layers = [*getattr(config, "rank_pattern", ()), *getattr(config, "alpha_pattern", ())]
+    return bool(layers) and all("\\." in layer for layer in layers)
+
+
+def _warn_of_limits(model: Any, folder: Path) -> None:
+    config = model.active_peft_config
+    if getattr(config, "use_dora", False):
         warn(
             f"{folder} holds a DoRA, whose magnitudes transformers' own `from_pretrained` leaves out. Load it with PEFT's "
             "`AutoPeftModelForCausalLM`, or run `trl merge`."
         )
+    if config.peft_type != "LORA" or not model.can_generate() or not (folder / _WEIGHTS).is_file():
+        return
+    with safetensors.safe_open(folder / _WEIGHTS, "pt") as file:
+        has_more = any(".lora_" not in name for name in file.keys())
+    rank = type(config).from_pretrained(folder).r
+    if has_more:
+        warn(
+            f"{folder} holds token rows or whole layers beside its LoRA, which vLLM and llama.cpp do not load as an "
+            "adapter. To serve it with them, run `trl merge`."
+        )
+    elif rank > _VLLM_RANKS[0] and ("is_stacked" in vars(model) or "adapter_start" in vars(model)):
+        enough = next((size for size in _VLLM_RANKS if size >= rank), None)
+        remedy = f"start it with `--max-lora-rank {enough}`, or run `trl merge`" if enough else "run `trl merge`"
+        warn(f"The LoRA in {folder} has rank {rank}, which is past vLLM's default limit. To serve it there, {remedy}.")
+
+
+def export_adapter(model: Any, output_dir: str) -> None:
+    """Finish a folder that `model` was just saved to. A checkpoint also keeps the weights as they are trained."""
+    folder = Path(output_dir)
+    if not is_peft_model(model):
+        return
+    if model.can_generate():
+        model.get_base_model().generation_config.to_json_file(folder / "generation_config.json")
+    if re.fullmatch(r"(tmp-)?checkpoint-\d+", folder.name):
+        if _is_uneven_stack(model) and model.active_adapter == "default":
+            shutil.copyfile(folder / _WEIGHTS, folder / _AS_TRAINED)
+            _make_uniform(model, folder)
+        return
     name = model.active_adapter
     if name != "default" and (folder / name).is_dir():  # PEFT saves it in a subfolder, where nothing looks for it
         for file in ("adapter_config.json", _WEIGHTS) if "default" in model.peft_config else ():
@@ -77,8 +109,20 @@ def export_adapter(model: Any, output_dir: str) -> None:
         shutil.copytree(folder / name, folder, dirs_exist_ok=True)
     if "adapter_start" in vars(model):
         _subtract_start(model, folder)
-    if "is_stacked" in vars(model):
+    if _is_uneven_stack(model):
         _make_uniform(model, folder)
+    _warn_of_limits(model, folder)
+
+
+def restore_stack(model: Any, checkpoint: str | Path) -> bool:
+    """Load a stack's weights as they were trained, if the checkpoint has them. Return whether it has."""
+    path = Path(checkpoint, _AS_TRAINED)
+    if not (is_peft_model(model) and path.is_file()):
+        return False
+    from peft import set_peft_model_state_dict
+
+    set_peft_model_state_dict(model, safetensors.torch.load_file(path))
+    return True
 
 
 def restore_adapter(model: Any, checkpoint: str) -> None:

@@ -30,7 +30,7 @@ _COMMON = {
     "--max_length N": "The most tokens of a row.",
     "--max_completion_length N": "The most tokens to generate.",
     "--assistant_only_loss": "Train only the assistant's turns.",
-    "--max_tokens_per_pass N": "Compute shared prefixes once, in passes of this many tokens.",
+    "--max_tokens_per_pass auto": "Compute shared prefixes once, in passes that fit in memory.",
     "--resume_from_checkpoint": "Go on from the last checkpoint in --output_dir.",
 }
 

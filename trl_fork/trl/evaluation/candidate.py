@@ -17,6 +17,7 @@ from ..adapters.folders import has_file, is_adapter_folder
 from ..adapters.merging import merged
 from ..generation_eval.decoding import Answer, answering, batches_of, generation_config
 from ..generation_eval.questions import Question
+from ..passes.inference import inference_of
 from ..prefix_sharing.support import set_prefix_sharing, sharing_of
 from ..rows import Renderer
 from ..rows.collate import TRAINED, Batcher, joined
@@ -114,7 +115,8 @@ class Candidate:
             media = {name: joined([value] * len(rows[0].sequences)) for name, value in media.items()}
             inputs = send_to_device(tokens | media, self.model.device) | ({"use_cache": False} if self.shares else {})
             scored = inputs.pop(TRAINED)
-            results = score(inputs, scored)
+            with inference_of(self.trainer).scoring(self.model):
+                results = score(inputs, scored)
             return [results[place :: len(batch)] for place in range(len(batch))]
 
         order = sorted(range(len(rows)), key=lambda index: -len(rows[index].sequences[0].ids))

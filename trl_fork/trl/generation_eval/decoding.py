@@ -10,7 +10,7 @@ from accelerate.utils import gather_object, send_to_device
 from tqdm.auto import tqdm
 from transformers import GenerationConfig, Trainer
 
-from ..prefix_sharing.decoding import shared_generation
+from ..passes.inference import inference_of
 from ..rows import Renderer
 from ..rows.collate import TRAINED, Batcher
 from ..trainer.isolation import generating, stop_token_ids
@@ -105,7 +105,7 @@ def answering(
 
     def answer(batch: list[int]) -> list[Answer]:
         inputs = send_to_device(_inputs(renderer, questions, batch), trainer.args.device)
-        with accelerator.autocast(), shared_generation(model, config):
+        with accelerator.autocast(), inference_of(trainer).generating(model, config):
             output = model.generate(**inputs, generation_config=config, synced_gpus=in_step, **extra)
         rows = output[:, inputs["input_ids"].size(1) :].tolist()
         return [_answer(ids, config, questions[index], parser) for index, ids in zip(batch, rows, strict=True)]

@@ -28,7 +28,7 @@ def sharing_notes(rows: list[Sequences], args: Any) -> list[str]:
     if grouped <= 1 / 3:
         return []
     groups = grouped > shuffled + 0.1 or shuffled <= 1 / 3
-    flags = "--max_tokens_per_pass 4096" + (" --group_by_prefix" if groups else "")
+    flags = "--max_tokens_per_pass auto" + (" --group_by_prefix" if groups else "")
     share = grouped if groups else shuffled
     return [
         f"In {len(rows):,} of the rows, {share:.0%} of a step's positions repeat a prefix. {flags} computes each once."

@@ -1,6 +1,5 @@
 """Send a layer's attention to the chains of a packed row, in the calls that bring them."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +8,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from ..escaping import warn
 from .chains import ARGUMENT
+from .compiled import attend_chains
 from .kernels import Heads, Options
 
 
@@ -21,17 +22,16 @@ class UnsupportedAttention(Exception):
 
 
 @contextmanager
-def refusing(model: nn.Module) -> Iterator[None]:
+def refusing(model: nn.Module, is_optional: bool = False) -> Iterator[None]:
     try:
         yield
     except UnsupportedAttention as reason:
-        raise ValueError(
-            f"`prefix_sharing=True` would not be exact for {type(model).__name__}: {reason}. Set "
-            "`prefix_sharing=False`, and leave `max_tokens_per_pass` unset."
-        ) from reason
+        cause = f"would not be exact for {type(model).__name__}: {reason}"
+        if not is_optional:
+            raise ValueError(f"`prefix_sharing=True` {cause}. Set `prefix_sharing=False`.") from reason
+        warn(f"Passes do not share prefixes, since that {cause}.")
 
 
-@torch.compiler.disable
 def _attention(
     module: Any,
     query: Tensor,
@@ -52,7 +52,7 @@ def _attention(
         raise UnsupportedAttention(f"its attention uses a position bias or selected keys (`{extra[0]}`)")
     if not getattr(module, "is_causal", True):
         raise UnsupportedAttention("its attention is not causal")
-    if module.config._unshared._attn_implementation == "sdpa":
+    if module.config.unshared._attn_implementation == "sdpa":
         softcap = None  # the versions of transformers that allow both ignore the cap
     scale = query.size(-1) ** -0.5 if scaling is None else scaling
     if torch.is_autocast_enabled(query.device.type):
@@ -60,22 +60,44 @@ def _attention(
 
     options = Options(scale, sliding_window, dropout, softcap, s_aux, by_hand=bool(softcap) or s_aux is not None)
     # From (batch, heads, length, size) to (tokens, heads, size), which is how they lie in memory
-    q, k, v = (item.transpose(1, 2).flatten(0, 1) for item in (query, key, value))
-    return chains.attend(module, Heads(q, k, v, options)).unflatten(0, (len(query), -1)), None
+    q, k, v = (item.squeeze(2) if item.size(2) == 1 else item[0].transpose(0, 1) for item in (query, key, value))
+    if torch.compiler.is_compiling() and not (options.by_hand or dropout):
+        output = attend_chains(q, k, v, chains.handle, scale, sliding_window or 0)
+    else:
+        output = _eagerly(chains, module, Heads(q, k, v, options))
+    return output.unflatten(0, (len(query), -1)), None
 
 
 @torch.compiler.disable
+def _eagerly(chains: Any, module: nn.Module, heads: Heads) -> Tensor:
+    return chains.attend(module, heads)
+
+
+class _RoutedConfig:
+    """A module's config, but for the attention function that it names."""
+
+    _attn_implementation = _NAME
+
+    def __init__(self, unshared: Any) -> None:
+        self.unshared = unshared
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.unshared, name)
+
+
+def switch_attention(module: Any, is_shared: bool) -> None:
+    config = module.config.unshared if isinstance(module.config, _RoutedConfig) else module.config
+    module.config = _RoutedConfig(config) if is_shared else config
+
+
 def _restore(module: Any, *_: Any) -> None:
-    module.config = vars(module.config).get("_unshared", module.config)
+    if not torch.compiler.is_compiling():
+        switch_attention(module, False)
 
 
-@torch.compiler.disable
 def _switch(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    _restore(module)
-    if ARGUMENT in kwargs:
-        config = copy.copy(module.config)
-        vars(config).update(_attn_implementation_internal=_NAME, _unshared=module.config)
-        module.config = config
+    if not torch.compiler.is_compiling():  # a graph cannot, so the backbone's own hook has switched it
+        switch_attention(module, ARGUMENT in kwargs)
 
 
 def route_attention(module: nn.Module) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from .compiled import handle_of
 from .kernels import Group, Heads, attend
 from .layout import Layout
 
@@ -70,6 +71,7 @@ class Chains:
         ]
         columns = torch.arange(max(key_lengths))
         is_own = (columns >= torch.tensor(starts)[:, None]) & (columns < torch.tensor(key_lengths)[:, None])
+        self.handle = handle_of(self)
         self.places = torch.from_numpy(places).to(device, non_blocking=True)
         self.paths = nn.utils.rnn.pad_sequence(paths, batch_first=True).to(device, non_blocking=True)
         self.own = is_own.flatten().nonzero()[:, 0].to(device, non_blocking=True)

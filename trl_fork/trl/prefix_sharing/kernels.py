@@ -18,7 +18,7 @@ except ImportError:
     _HAS_VARLEN_ATTN = False
 
 # cuDNN builds a graph for each shape, and every batch has new ones
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,13 @@ class Options:
         scores = scores + bias
         if self.sinks is not None:
             scores = torch.cat([scores, self.sinks.view(1, -1, 1, 1).expand(*scores.shape[:-1], 1)], dim=-1)
-        weights = scores.softmax(-1, dtype=torch.float32)[..., : products.size(-1)]
-        return F.dropout(weights.to(products.dtype), self.dropout)
+        return F.dropout(scores.softmax(-1)[..., : products.size(-1)], self.dropout)
+
+
+def exact_products(query: Tensor, key: Tensor) -> Tensor:
+    """Multiply in float32, as SDPA does. With large biases, half precision rounds away what tells the keys apart."""
+    with torch.autocast(query.device.type, enabled=False):
+        return query.float() @ key.float().mT
 
 
 @dataclass
@@ -126,7 +131,8 @@ def _attend_to_path(
     if options.by_hand or query.device.type != "cpu":
         key, value = (item.repeat_interleave(query.size(1) // key.size(1), dim=1) for item in (key, value))
     if options.by_hand:
-        return options.weights(query @ key.mT, group.bias(query, keys, window, blocks)) @ value
+        weights = options.weights(exact_products(query, key), group.bias(query, keys, window, blocks))
+        return weights.to(value.dtype) @ value
     more: dict[str, Any] = {"scale": options.scale, "dropout_p": options.dropout}
     more["enable_gqa"] = key.size(1) != query.size(1)
     if window is None and blocks is None and 2 * queries > keys:
@@ -145,7 +151,7 @@ def attend(group: Group, options: Options, query: Tensor, key: Tensor, value: Te
         return _attend_to_all(group, options, query, key, value)
     outputs = []
     splits = query.split(group.query_lengths), key.split(group.key_lengths), value.split(group.key_lengths)
-    with sdpa_kernel(_BACKENDS):
+    with sdpa_kernel(BACKENDS):
         for blocks, *parts in zip(group.blocks, *splits, strict=True):
             output = _attend_to_path(group, options, blocks, *(part[None].transpose(1, 2) for part in parts))
             outputs.append(output[0].transpose(0, 1))

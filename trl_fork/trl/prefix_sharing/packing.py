@@ -1,7 +1,8 @@
 """Turn the padded batch that a backbone gets into a packed row, and its outputs back into the padded shape."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -9,12 +10,14 @@ import torch
 from accelerate.logging import get_logger
 from torch import Tensor, nn
 
-from .attention import refusing
+from ..trainer.isolation import swapped
+from .attention import refusing, switch_attention
 from .chains import ARGUMENT
 from .layout import Planner
 from .media import CannotPack
+from .parts import attention_modules
 from .planning import Packer, Plan
-from .trial import try_out
+from .trial import autocast_dtype, try_out
 
 
 logger = get_logger(__name__)
@@ -40,30 +43,38 @@ class PrefixSharing:
             The backbone.
         planner, is_rotary, fixed_length:
             See `Packer`.
+        is_optional (`bool`):
+            Whether a failed trial turns it off with a warning, and is no error.
     """
 
     model: Any
     planner: Planner
     is_rotary: bool
     fixed_length: float
+    is_optional: bool = False
+    is_off = False  # after an optional one has failed its trial
     _is_on_trial = False
-    _has_passed = False
+    _tried: set[torch.dtype | None] = field(default_factory=set)  # the precisions of autocast
 
     @cached_property
     def packer(self) -> Packer:
         return Packer(self.planner, self.is_rotary, self.fixed_length, type(self.model), self.model.config)
 
+    @cached_property
+    def _attention_modules(self) -> list[nn.Module]:
+        return attention_modules(self.model)
+
     def try_out(self, device: torch.device) -> None:
         """Call this only within the model's forward pass, when an engine has the weights at hand."""
-        if self._has_passed:
+        precision = autocast_dtype(device)
+        if precision in self._tried or self.is_off:
             return
-        self._is_on_trial = True
-        try:
-            with refusing(self.model):
-                try_out(self.model, self.packer, device)
-        finally:
-            self._is_on_trial = False
-        self._has_passed = True
+        has_passed = False
+        with swapped(self, _is_on_trial=True), refusing(self.model, self.is_optional):
+            try_out(self.model, self.packer, device)
+            has_passed = True
+        self._tried.add(precision)
+        self.is_off = not has_passed
 
     def _plan(self, inputs: dict[str, Any]) -> Plan | None:
         inputs = {key: value for key, value in inputs.items() if value is not None}
@@ -79,21 +90,40 @@ class PrefixSharing:
             return None
         inputs = kwargs | ({"input_ids": args[0]} if args else {})
         self.try_out(next(value.device for value in inputs.values() if isinstance(value, Tensor)))
-        plan = self._plan(inputs)
+        plan = None if self.is_off else self._plan(inputs)
         if plan is None or plan.size > (1 - _LEAST_SAVING) * inputs["input_ids"].numel():
             return None
+        self._switch(True)
         return (), plan.arguments(inputs)
+
+    def _switch(self, is_shared: bool) -> None:
+        for module in self._attention_modules:
+            switch_attention(module, is_shared)
 
     @torch.compiler.disable
     def after(self, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
-        if ARGUMENT not in kwargs:
+        self._switch(False)
+        if ARGUMENT not in kwargs or output is None:  # which it is after an error
             return output
         places = kwargs[ARGUMENT].places
         output["last_hidden_state"] = _unpacked(output["last_hidden_state"].flatten(0, 1), places)
+        if (node := output["last_hidden_state"].grad_fn) is not None:  # a compiled backward pass has only a handle
+            node.metadata[ARGUMENT] = kwargs[ARGUMENT]
+        vars(output["last_hidden_state"])["packed_places"] = places
         if output.get("router_logits"):  # so a shared token counts once for each row that has it
             layers = (logits.reshape(-1, logits.size(-1)) for logits in output["router_logits"])
             output["router_logits"] = tuple(_unpacked(logits, places).flatten(0, 1) for logits in layers)
         return output
+
+    def compiling_layers(self, options: dict[str, Any]) -> AbstractContextManager[None]:
+        """Compile only what gets the packed row. Around it, each new padded shape would add small graphs."""
+        eager = self.model.forward
+        compiled = torch.compile(eager, **options)
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return (eager if self._is_on_trial else compiled)(*args, **kwargs)
+
+        return swapped(self.model, forward=forward)
 
     def pack(self, inputs: dict[str, Any], labels: Tensor) -> Callable[[Any], Any] | None:
         """Return a function that scores a batch with a model that shares prefixes, or `None` if it cannot be packed."""

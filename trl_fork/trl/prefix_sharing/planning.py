@@ -19,6 +19,7 @@ from .media import MEDIA_MODELS, TWO_WAY_MODELS, CannotPack, identities
 _PER_TOKEN = ("input_ids", "token_type_ids", "mm_token_type_ids")
 _IMAGES = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
 MEDIA = (*_IMAGES, "pixel_values_videos", "video_grid_thw", "second_per_grid_ts")
+PIXELS = ("pixel_values", "pixel_attention_mask", "pixel_values_videos")
 _PACKED = (*_PER_TOKEN, *MEDIA, "attention_mask", "position_ids")
 _PASSED_THROUGH = ("use_cache", "output_router_logits", "return_dict", "margin")
 
@@ -98,6 +99,7 @@ class Plan:
             result[name] = torch.cat([torch.as_tensor(inputs[name])[part] for part in parts])
         for name, values in self.tokens.items():
             result[name] = torch.from_numpy(values).to(device, non_blocking=True)
+            torch._dynamo.maybe_mark_dynamic(result[name], values.ndim - 1)  # or the first length gets its own graph
         # A model takes a mask of four dimensions as ready-made, and so does not build one for the whole packed row
         result["attention_mask"] = torch.zeros(1, 1, 1, 1, device=device)
         return result | {ARGUMENT: Chains(self.layout, self.places, self.is_two_way, device)}

@@ -68,9 +68,8 @@ def _unhook(backbone: nn.Module) -> None:
 def _hook(trainer: Trainer, model: Any, planner: Planner, has_media: bool) -> PrefixSharing:
     backbone = backbone_of(model)
     _unhook(backbone)
-    with refusing(plain(model)):
-        _check_options(trainer, model, has_media)
-        _check_layers(backbone)
+    _check_options(trainer, model, has_media)
+    _check_layers(backbone)
     for module in attention_modules(backbone):
         route_attention(module)
     for module in mixers(backbone):
@@ -79,27 +78,34 @@ def _hook(trainer: Trainer, model: Any, planner: Planner, has_media: bool) -> Pr
     sharing = backbone._sharing = PrefixSharing(backbone, planner, is_rotary, _fixed_length(backbone))
     backbone._sharing_hooks = [
         backbone.register_forward_pre_hook(sharing.before, with_kwargs=True, prepend=True),
-        backbone.register_forward_hook(sharing.after, with_kwargs=True),
+        backbone.register_forward_hook(sharing.after, with_kwargs=True, always_call=True),
     ]
     return sharing
 
 
 def sharing_of(model: Any) -> PrefixSharing | None:
     """The hooks of a model, if it shares prefixes."""
-    return vars(backbone_of(model)).get("_sharing") if isinstance(model, nn.Module) else None
+    sharing = vars(backbone_of(model)).get("_sharing") if isinstance(model, nn.Module) else None
+    return None if sharing is None or sharing.is_off else sharing
 
 
 def set_prefix_sharing(trainer: Trainer, models: Iterable[Any], is_on: bool, has_media: bool = False) -> None:
-    """Turn sharing on in `models`, or raise an error that says why it cannot be. Or undo what an earlier trainer did."""
-    for model in models:
-        if model is not None and is_on:
-            _hook(trainer, model, share_across_batch, has_media)
-        elif model is not None:
-            _unhook(backbone_of(model))
+    """
+    Turn sharing on in `models`, or raise an error that says why it cannot be. Or undo what an earlier trainer did.
+
+    Under `max_tokens_per_pass`, which works without sharing too, that error is a warning.
+    """
+    is_optional = bool(getattr(trainer.args, "max_tokens_per_pass", None))
+    for model in (model for model in models if model is not None):
+        _unhook(backbone_of(model))
+        if is_on:
+            with refusing(plain(model), is_optional):
+                _hook(trainer, model, share_across_batch, has_media).is_optional = is_optional
 
 
 def enable_prefix_sharing(trainer: Any, planner: Planner, has_media: bool = False) -> PrefixSharing:
     """Turn sharing on in a trainer's policy and reference, with a planner of your own."""
-    if trainer.ref_model is not None:
-        _hook(trainer, trainer.ref_model, planner, has_media)
-    return _hook(trainer, trainer.model, planner, has_media)
+    with refusing(plain(trainer.model)):
+        if trainer.ref_model is not None:
+            _hook(trainer, trainer.ref_model, planner, has_media)
+        return _hook(trainer, trainer.model, planner, has_media)

@@ -4,7 +4,7 @@ Try a model out on a packed row, when it is first called, and so on the device a
 A difference counts if it is well above the noise of that precision, which is measured in the same trial.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -20,7 +20,7 @@ from .parts import attention_modules, decoder, mixers
 from .planning import Packer
 
 
-_WINDOW, _SHARED = 4, 5  # tokens
+_WINDOW, SHARED = 4, 5  # tokens
 _NOISES = 4  # how many times the noise a difference may be
 _ALWAYS_ALLOWED = 0.005  # TF32 rounds products, whatever the type of the tensors
 
@@ -58,10 +58,13 @@ def _check(what: str, difference: Tensor, noise: Tensor) -> None:
         raise UnsupportedAttention(f"{what} differ by {difference:.1%} when packed, where rounding gives {noise:.1%}")
 
 
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
 def _rounded_otherwise(module: nn.Module, args: Any, embeddings: Tensor) -> Tensor:
     """Move each number by the last digit that the model computes with."""
-    kind = embeddings.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else embeddings.dtype
+    dtype = autocast_dtype(embeddings.device) or embeddings.dtype
     signs = torch.randn(embeddings.shape, generator=torch.Generator().manual_seed(0)).sign()
     return embeddings * (1 + torch.finfo(dtype).eps * signs.to(embeddings))
 
@@ -69,27 +72,27 @@ def _rounded_otherwise(module: nn.Module, args: Any, embeddings: Tensor) -> Tens
 def _typical_difference(actual: Tensor, expected: Tensor) -> Tensor:
     """In the worse of the two answers. It is a median, since rounding may send a token to another expert."""
     differences = (actual.float() - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)
-    return differences[:, _SHARED:].median(dim=1).values.max()
+    return differences.median(dim=1).values.max()
 
 
-def _try_model(model: Any, packer: Packer, device: torch.device) -> dict[nn.Module, Heads]:
-    """Compare the hidden states of one small pair, and return what each layer asked of its attention."""
+def compare_on_pair(model: Any, device: torch.device, run: Callable[[dict[str, Any]], Tensor]) -> None:
+    """Raise unless `run` gives the model's own hidden states for the answers of a pair that shares `SHARED` tokens."""
     ids = (torch.arange(24, device=device).view(2, 12) * 7 + 5) % min(model.config.get_text_config().vocab_size, 97)
-    ids[1, :_SHARED] = ids[0, :_SHARED]
+    ids[1, :SHARED] = ids[0, :SHARED]
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
-    packed = packer.plan(inputs).arguments(inputs)
-    calls: dict[nn.Module, Heads] = {}
-    packed[ARGUMENT].listener = calls.__setitem__
-    expected = model(**inputs).last_hidden_state.float()
-    with model.get_input_embeddings().register_forward_hook(_rounded_otherwise):
-        noisy = model(**inputs).last_hidden_state
-    try:
-        actual = model(**packed).last_hidden_state
-    except (RuntimeError, TypeError, ValueError, IndexError) as error:
-        raise UnsupportedAttention(f"its attention fails on a packed row ({error})") from error
-    _check_windows(model, calls)
+    with torch.no_grad(), restored_modes(model), _short_windows(model):
+        for module in model.modules():  # in eval mode, bitsandbytes may repack its weights for good, with no gradient
+            module.training = type(module).__module__.startswith("bitsandbytes")
+        expected = model(**inputs).last_hidden_state[:, SHARED:].float()
+        with model.get_input_embeddings().register_forward_hook(_rounded_otherwise):
+            noisy = model(**inputs).last_hidden_state[:, SHARED:]
+        try:
+            actual = run(inputs)
+        except (RuntimeError, TypeError, ValueError, IndexError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise UnsupportedAttention(f"its attention fails on a packed row ({error})") from error
     _check("a trial pair's hidden states", _typical_difference(actual, expected), _typical_difference(noisy, expected))
-    return calls
 
 
 def _output_and_gradients(group: Group, options: Options, tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
@@ -123,10 +126,16 @@ def _try_kernel(heads: Heads) -> None:
 
 def try_out(model: Any, packer: Packer, device: torch.device) -> None:
     """Raise `UnsupportedAttention` unless a hooked backbone gives the same on a packed row as on a padded batch."""
-    with torch.no_grad(), restored_modes(model), _short_windows(model):
-        for module in model.modules():  # in eval mode, bitsandbytes may repack its weights for good, with no gradient
-            module.training = type(module).__module__.startswith("bitsandbytes")
-        calls = _try_model(model, packer, device)
+    calls: dict[nn.Module, Heads] = {}
+
+    def run_packed(inputs: dict[str, Any]) -> Tensor:
+        packed = packer.plan(inputs).arguments(inputs)
+        packed[ARGUMENT].listener = calls.__setitem__
+        hidden_states = model(**packed).last_hidden_state
+        _check_windows(model, calls)
+        return hidden_states[:, SHARED:]
+
+    compare_on_pair(model, device, run_packed)
     with_kernel = [heads for heads in calls.values() if heads is not None and not heads.options.by_hand]
     kinds = {(item.query.shape, item.key.shape, item.query.device, item.options.window): item for item in with_kernel}
     with torch.inference_mode(False), torch.enable_grad():

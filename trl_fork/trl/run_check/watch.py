@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from accelerate.utils import is_peft_model
 from transformers import Trainer, TrainerCallback
 
 from ..escaping import warn
@@ -77,13 +78,22 @@ class RunWatch(TrainerCallback):
     def _rate(self) -> float:
         return max(float(group["lr"] or 0) for group in self.trainer.optimizer.param_groups)
 
+    def _scale(self) -> float:
+        scaler = self.trainer.accelerator.scaler
+        return 1.0 if scaler is None else scaler.get_scale()
+
+    def _was_skipped(self) -> bool:
+        """A fused optimizer skips a step within its kernel, so there only the fall of fp16's scale shows it."""
+        before, self.scale = self.scale, self._scale()
+        return self.scale < before or (self.trainer.args.fp16 and self.trainer.accelerator.optimizer_step_was_skipped)
+
     def _sample(self) -> WeightSample:
         if self.trainer.is_deepspeed_enabled:  # its optimizer has flat copies
             return WeightSample(self.trainer.model.parameters())
         return WeightSample(weight for group in self.trainer.optimizer.param_groups for weight in group["params"])
 
     def _begin(self) -> Iterator[Fault]:
-        self.weights, self.rate = self._sample(), self._rate()
+        self.weights, self.rate, self.scale = self._sample(), self._rate(), self._scale()
         self.steps = 0  # those that should have moved `weights`
         self.is_stale = False
         self.rollout: Rollout | None = None
@@ -113,10 +123,16 @@ class RunWatch(TrainerCallback):
         is_rounded = self.weights.is_half and not (self.trainer.is_deepspeed_enabled or has_remainders)
         share = moved[len(moved) * 3 // 4]  # some layers, such as an unused vision tower's, get no gradient
         if is_rounded and share < _LEAST_MOVED:
+            remedy = "Load the model with `dtype=torch.float32` (`bf16=True` still computes in bf16), or use a LoRA."
+            if is_peft_model(getattr(self.trainer, "policy_model", self.trainer.model)):
+                remedy = (
+                    "The adapter is in half precision, as trl makes it for a quantized model with `bf16=True`. Raise the "
+                    "learning rate, or convert the trainable weights to float32 before `train()`."
+                )
             yield Fault(
                 "weights_not_moving",
                 f"In {self.steps} steps {share:.1%} of a matrix changed, since half precision rounds an update of this "
-                "size away. Load the model with `dtype=torch.float32` (`bf16=True` still computes in bf16), or use a LoRA.",
+                f"size away. {remedy}",
             )
         elif not moved[-1]:
             yield Fault(
@@ -127,6 +143,12 @@ class RunWatch(TrainerCallback):
 
     def _streaks(self, length: int) -> Iterator[Fault]:
         args = self.trainer.args
+        if self.streaks["skipped"] >= length:
+            yield Fault(
+                "weights_not_moving",
+                f"fp16's scaler has skipped {length} steps in a row, since their gradients overflowed. It does so for a few "
+                "at the start. Train for longer, or in bf16.",
+            )
         if self.streaks["no signal"] >= length and self.streaks["unfinished"] >= length and _masks_unfinished(args):
             yield Fault(
                 "no_signal",
@@ -166,6 +188,11 @@ class RunWatch(TrainerCallback):
                 )
             yield from self._streaks(STEPS)
         if self.steps >= STEPS:
+            return
+        was_skipped = self._was_skipped()
+        self.streaks["skipped"] = self.streaks["skipped"] + 1 if was_skipped else 0
+        if was_skipped:
+            yield from self._streaks(STEPS)
             return
         used, self.rate = self.rate, self._rate()
         if self.rate > used:  # a warm-up

@@ -42,6 +42,7 @@ class InferenceArguments(FileScriptArguments):
     reward_model_path: str | None = option(None, "A reward model to score the generations with.")
     per_device_eval_batch_size: int = option(8, "The number of sequences in a batch.")
     prefix_sharing: bool = option(True, "Compute each shared prefix once, if that is exact for the model.")
+    max_tokens_per_pass: int | None = option(None, "Run a batch in parts of at most this many tokens.")
     seed: int = option(42, "The seed of sampling and, unless --data_seed is given, of the choice of rows.")
     data_seed: int | None = option(None, "The seed of --max_rows and --test_split_size.")
     dtype: str | None = option(

@@ -18,7 +18,7 @@ def is_pretokenized(row: Mapping[str, Any]) -> bool:
     return all(key in row for key in ("prompt_ids", "chosen_ids", "rejected_ids"))
 
 
-def check_preference_batch(batch: Any, with_ref_logps: bool = False) -> None:
+def check_preference_batch(batch: Any, with_ref_logps: bool = False, shapes_only: bool = False) -> None:
     """Raise a `ValueError` that states the collator's contract, if `batch` breaks it."""
     if not isinstance(batch, Mapping):
         raise ValueError(f"The collator returned a `{type(batch).__name__}`, not a dictionary. {_CONTRACT}")
@@ -29,7 +29,7 @@ def check_preference_batch(batch: Any, with_ref_logps: bool = False) -> None:
         raise ValueError(f"The batch has the shapes {shapes}. {_CONTRACT}")
     if "labels" in batch:
         raise ValueError(f"The batch has `labels`, which DPO would not train on. Leave them out. {_CONTRACT}")
-    if (batch["completion_mask"].bool() & ~batch["attention_mask"].bool()).any():
+    if not shapes_only and (batch["completion_mask"].bool() & ~batch["attention_mask"].bool()).any():
         raise ValueError(f"The batch's `completion_mask` is 1 on padding, which would be trained on. {_CONTRACT}")
     if with_ref_logps and not ("ref_chosen_logps" in batch and "ref_rejected_logps" in batch):
         raise ValueError(

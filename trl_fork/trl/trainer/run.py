@@ -59,10 +59,16 @@ class Run(TrainerCallback):
         if self.args.should_save:
             self.folder.claim(self.name, self.start, os.environ.get(LAUNCH_FILE))
 
+    def _states(self) -> dict[str, Any]:
+        """The dataclasses that features of the trainer want in each checkpoint, by name."""
+        return vars(self.trainer).get("_trl_checkpointed", {})
+
     def _go_on(self) -> None:
         trainer, rate = self.trainer, self.args.learning_rate
         self.first_step = self.earlier.get("first_step", trainer.state.global_step)
         restore_counters(trainer, self.earlier.get("counters", {}))
+        for key, item in self._states().items():
+            vars(item).update(self.earlier.get("states", {}).get(key, {}))
         old_rate = self.earlier.get("settings", {}).get("learning_rate")
         if not change_rate(trainer.optimizer, trainer.lr_scheduler, old_rate, rate):
             logger.warning(
@@ -111,7 +117,9 @@ class Run(TrainerCallback):
         folder, state, since = self.folder, self.trainer.state, self.step_end_time - _CLOCK_SLACK
         if self.args.should_save:
             record = {"version": 2, "run": self.name, **asdict(self.record)}
-            write_json(folder.stage / name / RUN_FILE, record | {"first_step": self.first_step, "counters": counters})
+            record |= {"first_step": self.first_step, "counters": counters}
+            record["states"] = {key: asdict(item) for key, item in self._states().items()}
+            write_json(folder.stage / name / RUN_FILE, record)
             state.save_to_json(str(folder.stage / name / "trainer_state.json"))
             self._claim_folder()
         if self.args.process_index == 0:
@@ -150,11 +158,12 @@ class Run(TrainerCallback):
         if self.args.push_to_hub:
             trainer._push_from_checkpoint(str(self.folder.root / name))
 
-    def _save_last_step(self) -> None:
+    def _save_last_step(self, error: Exception) -> None:
         """With several processes, the others may be waiting in a collective call, so that none can save."""
+        can_save = self.args.world_size == 1 or getattr(error, "is_in_every_process", False)
         trainer = self.trainer
         is_wanted = self.args.save_strategy != "no" and trainer.state.global_step > self.saved_step
-        if not is_wanted or self.step_end is None or self.args.world_size > 1 or trainer.hp_search_backend is not None:
+        if not is_wanted or self.step_end is None or not can_save or trainer.hp_search_backend is not None:
             return
         self.step_end.restore(trainer)
         trainer.model.zero_grad()
@@ -167,7 +176,7 @@ class Run(TrainerCallback):
     def after_failure(self, error: Exception) -> None:
         """Save the last finished step if that is safe, and add to `error` how to resume."""
         try:
-            self._save_last_step()
+            self._save_last_step(error)
         except Exception as second:
             error.add_note(f"The last finished step could not be saved: {type(second).__name__}: {second}")
         latest = self.folder.latest() if self.folder.last_run().get("run") == self.name else self.start

@@ -17,6 +17,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 from transformers.utils import SAFE_WEIGHTS_NAME
 
+from ...adapters.saving import restore_stack
 from ...trainer.resuming import record_of
 from ...trainer.run import Run
 from .engines import gathered_weights
@@ -80,6 +81,8 @@ def save_checkpoint(trainer: Any) -> None:
 
 
 def _load_model(model: Any, folder: Path) -> None:
+    if restore_stack(model, folder):
+        return
     if is_peft_model(model):
         from peft import load_peft_weights, set_peft_model_state_dict
 

@@ -1,8 +1,9 @@
 """The optimizer steps of one PPO update."""
 
 import math
-from contextlib import nullcontext
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from .batches import Batch
 from .objectives import policy_loss, value_loss
+from .passes import rounds_of
 
 
 @dataclass
@@ -32,11 +34,6 @@ class Experience:
             "objective/rlhf_reward": self.scores - kl_coef * kl,
             "objective/scores": self.scores,
         }
-
-
-def micro_batches(order: Tensor, args: Any) -> list[tuple[Tensor, ...]]:
-    """Cut row numbers into minibatches, each of which takes one optimizer step, and those into forward passes."""
-    return [rows.split(args.per_device_train_batch_size) for rows in order.split(args.local_mini_batch_size)]
 
 
 def _losses(
@@ -83,27 +80,41 @@ def _step(trainer: Any) -> float:
     return norm
 
 
+def _backward(
+    trainer: Any, losses: Callable[[Tensor], dict[str, Tensor]], batch: Batch, rows: Tensor
+) -> dict[str, Tensor]:
+    """Compute the gradient of the minibatch `rows`, and return its mean statistics."""
+    accelerator, passes = trainer.accelerator, trainer._trl_passes
+    # Every token of the minibatch weighs the same, however it is split over passes and processes
+    tokens = accelerator.reduce(batch.action_mask[rows].sum().float(), "mean")
+    rounds = rounds_of(trainer, trainer.policy_model, batch, rows)
+    totals: dict[str, Tensor] = {}
+    for this in rounds:
+        weight = bool(this.rows) / tokens  # a process with no rows left keeps in step with the others
+        with passes.running(trainer.model_wrapped, this, is_last=this is rounds[-1]):
+            sums = losses(torch.tensor(this.rows or [0]))
+            if trainer.is_deepspeed_enabled:
+                accelerator.backward(sums["loss"] * weight, scale_wrt_gas=False)
+            else:
+                accelerator.backward(sums["loss"] * weight * accelerator.gradient_accumulation_steps)
+        totals = {key: totals.get(key, 0) + value.detach() * weight for key, value in sums.items()}
+    return totals
+
+
 def optimize(trainer: Any, experience: Experience, advantages: Tensor, returns: Tensor) -> dict[str, float]:
     """Take `num_ppo_epochs * num_mini_batches` optimizer steps, and return their mean statistics."""
     args, accelerator, size = trainer.args, trainer.accelerator, len(experience.batch)
+    losses = partial(_losses, trainer, experience, advantages, returns)
     totals: dict[str, Tensor] = {}
     norms = []
     for epoch in range(args.num_ppo_epochs):
         # The prompts are already shuffled. Repeating the passes that scored them makes the first ratio exactly 1,
         # even in half precision.
-        for passes in micro_batches(torch.randperm(size) if epoch else torch.arange(size), args):
-            # Every token of the minibatch weighs the same, however it is split over passes and processes
-            tokens = accelerator.reduce(experience.batch.action_mask[torch.cat(passes)].sum().float(), "mean")
-            for number, rows in enumerate(passes, 1):
-                accelerator.sync_gradients = number == len(passes)
-                is_deferred = not (accelerator.sync_gradients or trainer.is_deepspeed_enabled)
-                with accelerator.no_sync(trainer.model_wrapped) if is_deferred else nullcontext():
-                    sums = _losses(trainer, experience, advantages, returns, rows)
-                    if trainer.is_deepspeed_enabled:
-                        accelerator.backward(sums["loss"] / tokens, scale_wrt_gas=False)
-                    else:
-                        accelerator.backward(sums["loss"] / tokens * accelerator.gradient_accumulation_steps)
-                totals = {key: totals.get(key, 0) + value.detach() / tokens for key, value in sums.items()}
+        order = torch.randperm(size) if epoch else torch.arange(size)
+        for rows in order.split(args.local_mini_batch_size):
+            work = partial(_backward, trainer, losses, experience.batch, rows)
+            own = trainer._trl_passes.until_it_fits(trainer.model_wrapped, work)
+            totals = {key: totals.get(key, 0) + value for key, value in own.items()}
             norms.append(_step(trainer))
 
     means = accelerator.reduce(torch.stack(list(totals.values())), "mean") / len(norms)

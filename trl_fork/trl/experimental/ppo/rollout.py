@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from ...prefix_sharing.decoding import shared_generation
+from ...passes.inference import inference_of
 from ...trainer.isolation import generating
 from .batches import Batch, backbone, input_names, plain_model, prompt_batch
 from .continuous import sample_continuously
@@ -74,7 +74,7 @@ def roll_out(trainer: Any, inputs: dict[str, Any], indices: list[int], dataset: 
             for rows in torch.arange(len(prompts)).split(args.local_rollout_forward_batch_size):
                 part = prompts.select(rows)
                 kwargs = {key: value for key, value in part.inputs().items() if key in names}
-                with shared_generation(policy, config):
+                with inference_of(trainer).generating(policy, config):
                     output = policy.generate(**kwargs, generation_config=config, synced_gpus=in_step)
                 responses[rows, : output.size(1) - part.response_start] = output[:, part.response_start :]
     mask = response_mask(responses, trainer.stop_token_id)

@@ -1,100 +1,190 @@
-"""Add `max_tokens_per_pass` to a trainer."""
+"""Run a trainer's steps in passes: always with `max_tokens_per_pass`, and otherwise once memory has run out."""
 
-import copy
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ...passes.calls import CallRows, CannotSplit, OnHost, Recorder, Replayer
+from ...passes.inference import inference_of
+from ...passes.running import Passes
+from ...passes.step import MicroBatch, Step
+from ...prefix_sharing.host import moved
 from ...prefix_sharing.parts import plain
-from ...prefix_sharing.support import sharing_of
-from ..passes import Step
+from ...prefix_sharing.planning import PIXELS
+from ..isolation import swapped
+from ..utils import use_adapter
+from .memory import Memory, advising, passes_for
+from .run import whole_dataset
 from .sharing import SharingHooks
 
 
 def _obstacle(trainer: Any) -> str | None:
+    """Say why a row's loss may depend on the other rows of its micro-batch, if it may."""
     args = trainer.args
     for name in ("compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies"):
         method = getattr(trainer, name, None)
         if method is not None and not method.__module__.startswith("trl.trainer."):
-            return f"`{name}` is overridden, so a row's loss may depend on the rows that it meets"
+            return f"`{name}` is overridden, so a row's loss may depend on the other rows of its micro-batch"
     if getattr(trainer, "aux_loss_enabled", False):
-        return "the router's loss depends on which rows meet, unless `router_aux_loss_coef=0`"
+        return "the router's loss depends on which rows share a micro-batch, unless `router_aux_loss_coef=0`"
     if {"aot", "aot_unpaired"} & set(getattr(trainer, "loss_types", ())):
-        return "the `aot` losses sort the rows that meet"
+        return "the `aot` losses sort the rows of a micro-batch"
     if "sft" in getattr(trainer, "loss_types", ()) and args.use_weighting:
-        return "`use_weighting` weighs the `sft` loss by the rows that meet"
+        return "`use_weighting` weighs the `sft` loss by the other rows of a micro-batch"
     if getattr(args, "top_entropy_quantile", 1.0) < 1.0 or getattr(args, "use_adaptive_entropy", False):
-        return "`top_entropy_quantile` and `use_adaptive_entropy` depend on which rows meet"
+        return "`top_entropy_quantile` and `use_adaptive_entropy` depend on which rows share a micro-batch"
     if trainer.label_smoother is not None or callable(trainer.compute_loss_func):
-        return "`label_smoothing_factor` and `compute_loss_func` need the logits of a whole batch"
+        return "`label_smoothing_factor` and `compute_loss_func` need the logits of a whole micro-batch"
     return None
 
 
-@contextmanager
-def _checkpointing(model: Any) -> Iterator[None]:
-    word = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"  # transformers 5.23
-    if getattr(model, f"is_{word}_checkpointing") or not model.supports_gradient_checkpointing:
-        yield
-        return
-    getattr(model, f"{word}_checkpointing_enable")({"use_reentrant": False})
-    try:
-        yield
-    finally:
-        getattr(model, f"{word}_checkpointing_disable")()
-        model.disable_input_require_grads()
+@dataclass
+class _TrainerObjective:
+    """A trainer's loss, as a `Step` needs it. `training_step` is that of `Trainer`, for the step's model."""
 
+    trainer: Any
+    training_step: Callable[..., Tensor]
+    num_items_in_batch: Tensor | int | None
 
-class PassHooks(SharingHooks):
-    """Puts off a step's micro-batches until the last has come. No weight changes before that."""
+    def __post_init__(self) -> None:
+        self.compute_loss = self.trainer.compute_loss
 
-    _waiting: list[Any]
+    def loss(self, batch: MicroBatch, policy: Any, reference: Any = None, with_metrics: bool = True) -> Tensor:
+        stand_in = {} if reference is None else {"ref_model": reference}
+        with swapped(self.trainer, _trl_loss_only=not with_metrics, **stand_in):
+            return self.compute_loss(policy, batch, num_items_in_batch=self.num_items_in_batch)
 
-    def _units(self, batch: Any, size: int) -> list[list[int]]:
-        """Which of a micro-batch's `size` sequences need a gradient, with those together whose loss is one."""
+    def backward(self, loss: Callable[[], Tensor]) -> Tensor:
+        offloading = getattr(self.trainer, "maybe_activation_offload_context", nullcontext())  # good for one pass
+        with swapped(self.trainer, compute_loss=lambda *_, **__: loss(), _prepare_inputs=dict), offloading:
+            return self.training_step({}, self.num_items_in_batch)
+
+    def units(self, batch: MicroBatch, size: int) -> list[list[int]]:
         if "advantages" in batch:
             # RLOO has its KL term in the rewards
-            has_other_terms = "ref_per_token_logps" in batch or getattr(self, "_entropy_bonus_enabled", False)
+            has_other_terms = "ref_per_token_logps" in batch or getattr(self.trainer, "_entropy_bonus_enabled", False)
             has_gradient = batch["advantages"].reshape(size, -1).ne(0).any(1) | has_other_terms
             return has_gradient.nonzero().tolist()
-        if getattr(self, "_name", None) in ("DPO", "Reward"):
+        if self.trainer._name in ("DPO", "Reward"):
             return [[row, row + size // 2] for row in range(size // 2)]
         return [[row] for row in range(size)]
 
-    def _check_passes(self) -> None:
-        if self.args.max_tokens_per_pass and (reason := _obstacle(self)):
-            raise ValueError(f"`max_tokens_per_pass` would not be exact: {reason}. Use `prefix_sharing` alone.")
+    @contextmanager
+    def reference(self) -> Iterator[nn.Module]:
+        if self.trainer.ref_model is not None:
+            yield self.trainer.ref_model
+            return
+        model = self.trainer.accelerator.unwrap_model(self.trainer.model)
+        with use_adapter(model, adapter_name="ref" if "ref" in model.peft_config else None):
+            yield self.trainer.model
+
+    def needs_every_row(self) -> bool:
+        return self.trainer._name not in ("GRPO", "RLOO") or self.trainer.args.logging_strategy != "no"
+
+
+def _forward(trainer: Any, inputs: dict[str, Tensor]) -> Tensor:
+    inputs = moved(inputs, trainer.args.device)
+    with trainer.accelerator.autocast():
+        if trainer._name == "Reward":
+            return trainer.model_wrapped(**inputs, use_cache=False).logits
+        return trainer.model_wrapped(**inputs, labels=inputs["input_ids"], fused_lm_head=True).log_probs
+
+
+def _scoring(trainer: Any) -> AbstractContextManager[None]:
+    inference = inference_of(trainer)
+    if trainer.args.torch_compile and inference.budget.scoring is None:  # another `forward` would be compiled anew
+        return nullcontext()
+    others = getattr(trainer, "ref_model", None), *getattr(trainer, "reward_funcs", ())
+    return inference.scoring(trainer.model, *others)
+
+
+def scores_in_parts(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorates a trainer's method whose calls of a model without gradients are to stay within memory."""
+
+    @wraps(method)
+    def wrapper(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        with _scoring(trainer):
+            return method(trainer, *args, **kwargs)
+
+    return wrapper
+
+
+def scores_together(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorates a method that scores rows a micro-batch at a time, so that under a budget all of them share prefixes."""
+
+    @wraps(method)
+    def wrapper(trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        inference = inference_of(trainer)
+        has_budget = trainer._trl_passes is not None and trainer._trl_passes.can_split and inference.budget.scoring
+        if has_budget and isinstance(model, nn.Module) and not torch.is_grad_enabled():
+            recorder, rows = Recorder(), None
+            with suppress(CannotSplit):
+                method(trainer, recorder, *args, **kwargs)
+                rows = CallRows(recorder.calls, model)
+            if inference.all_can_split(rows is not None) and rows is not None:
+                runner = model if inference.in_lockstep else plain(model)
+                with trainer.accelerator.autocast():
+                    inference.score(rows, list(range(len(rows))), runner, trainer.args.device)
+                model = Replayer(recorder.calls)
+        return method(trainer, model, *args, **kwargs)
+
+    return wrapper
+
+
+def _prepared(trainer: Any, model: nn.Module, inputs: Any, pixels_wait: bool) -> MicroBatch:
+    """Do what `Trainer.training_step` does before the loss. An online trainer generates here."""
+    model.train()
+    if callable(getattr(trainer.optimizer, "train", None)):
+        trainer.optimizer.train()
+    if not (pixels_wait and isinstance(inputs, Mapping)):
+        return trainer._prepare_inputs(inputs)
+    waiting = {name: OnHost(inputs[name]) for name in PIXELS if isinstance(inputs.get(name), Tensor)}
+    return trainer._prepare_inputs({**inputs, **waiting})
+
+
+class PassHooks(SharingHooks):
+    _trl_passes: Passes | None = None
+    _trl_step: Step | None = None
+    _trl_loss_only = False  # while a loss is computed again, or before all its rows are known
+
+    def _trl_set_up_passes(self) -> None:
+        self._trl_passes = passes_for(self, self.model, _obstacle(self))
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        self._waiting = []
+        self._trl_step = None
         return super().get_batch_samples(*args, **kwargs)
 
-    def _accumulating(self, model: nn.Module, is_last: bool) -> AbstractContextManager[None]:
-        self.accelerator.sync_gradients = is_last
-        always_syncs = self.is_deepspeed_enabled or self.accelerator.gradient_state.plugin_kwargs.get(
-            "sync_each_batch"
-        )
-        return nullcontext() if is_last or always_syncs else self.accelerator.no_sync(model)
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            with advising(self, self._trl_passes):
+                return super()._inner_training_loop(*args, **kwargs)
+        finally:
+            self._trl_step = None
 
+    @scores_in_parts
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        return super().prediction_step(*args, **kwargs)
+
+    @scores_in_parts
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        if not getattr(self.args, "max_tokens_per_pass", None) or not self.is_in_train or not sharing_of(model):
+        passes = self._trl_passes
+        if passes is None or not self.is_in_train or not passes.can_split:
             return super().training_step(model, inputs, num_items_in_batch)
-        model.train()
-        self._waiting.append(self._prepare_inputs(inputs))
-        total = torch.zeros((), device=self.args.device)
-        if not self.accelerator.sync_gradients:
-            return total
-        batches, self._waiting = self._waiting, []
-        losses = Step(self, model, batches, num_items_in_batch).losses()
-        for number, (loss, is_over_budget) in enumerate(losses, 1):
-            # `Trainer` scales the loss and runs the backward pass, as its engine needs
-            stepper: Any = copy.copy(self)
-            stepper.compute_loss, stepper._prepare_inputs = loss, dict
-            with (
-                self._accumulating(model, is_last=number == len(losses)),
-                _checkpointing(plain(model)) if is_over_budget else nullcontext(),
-            ):
-                total += super(PassHooks, stepper).training_step(model, {}, num_items_in_batch).to(total.device)
-        return total
+        if not self.args.max_tokens_per_pass and not passes.processes.can_repeat_step(model):
+            return super().training_step(model, inputs, num_items_in_batch)
+        is_last = self.accelerator.sync_gradients
+        memory = Memory(self, passes, partial(_forward, self))
+        with memory.naming_long_rows(whole_dataset(self, self.train_dataset)):
+            if self._trl_step is None:
+                model.train()
+                memory.choose_budget()
+                objective = _TrainerObjective(self, partial(super().training_step, model), num_items_in_batch)
+                self._trl_step = Step(passes, model, objective)
+            step, self.accelerator.sync_gradients = self._trl_step, is_last
+            self._trl_step = None if is_last else step
+            return step.add(_prepared(self, model, inputs, passes.budget.training is not None), is_last)

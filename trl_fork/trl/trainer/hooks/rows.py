@@ -13,7 +13,6 @@ from transformers import ProcessorMixin, Trainer, TrainingArguments
 from ...data_utils import extract_prompt, unpair_preference_dataset
 from ...escaping import warn
 from ...media import MEDIA_COLUMNS, ROW_INDEX, Row, first_media_row, has_media, refuse_media, undecoded, with_row_index
-from ...media.lockstep import keep_in_step
 from ...media.rows import CHAT_COLUMNS, has_prefix_attention, has_video
 from ...rows import Reader, Renderer, Task
 from ...rows.bad_rows import BadRows
@@ -159,14 +158,6 @@ class RowHooks(Trainer):
         if self._collation is None or not self._collation.encodes:
             return ["video", "videos", *known] if self._is_vision_dataset else []
         return [*COLUMNS, ROW_INDEX, *self._task.tokens, *known, getattr(self.args, "dataset_text_field", "text")]
-
-    def _keep_in_step(self) -> None:
-        """Let the processes of a sharded run have batches with and without media."""
-        is_sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled
-        if is_sharded and isinstance(self.processing_class, ProcessorMixin) and self.accelerator.num_processes > 1:
-            for model in (self.model, getattr(self, "ref_model", None)):
-                if model is not None:
-                    keep_in_step(model, self.processing_class)
 
     def _refusing_media(self, dataset: Data, name: str, is_vlm: bool) -> Data:
         remedy = "Use a vision-language model with its processor as `processing_class`."

@@ -14,6 +14,11 @@ from ...run_check.watch import Rollout, RunWatch
 _OVERLAP_SECONDS = 1.0
 
 
+def whole_dataset(trainer: Trainer, dataset: Any) -> Any:
+    """Return one of a trainer's datasets with no row dropped, and so with the user's row numbers."""
+    return next((item.whole for item in getattr(trainer, "_preparations", ()) if item.final is dataset), dataset)
+
+
 class RunHooks(Trainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -27,10 +32,6 @@ class RunHooks(Trainer):
         """What was found in the last `train()`, on the main process, apart from the label check's findings."""
         return self._run_watch.findings
 
-    def _whole(self, dataset: Any) -> Any:
-        """A dataset with the user's row numbers."""
-        return next((item.whole for item in getattr(self, "_preparations", ()) if item.final is dataset), dataset)
-
     def _first_findings(self) -> list[Finding]:
         model: Any = getattr(self, "policy_model", self.model)
         rates = [group.get("initial_lr", group["lr"]) for group in self.optimizer.param_groups]
@@ -39,9 +40,8 @@ class RunHooks(Trainer):
         evals = self.eval_dataset if isinstance(self.eval_dataset, dict) else {"eval": self.eval_dataset}
         for name, dataset in evals.items():
             seconds = _OVERLAP_SECONDS / len(evals)
-            findings += filter(
-                None, [overlap(self._whole(self.train_dataset), self._whole(dataset), name, self.args, seconds)]
-            )
+            both = whole_dataset(self, self.train_dataset), whole_dataset(self, dataset)
+            findings += filter(None, [overlap(*both, name, self.args, seconds)])
         return findings
 
     def _last_rollout(self) -> Rollout | None:
