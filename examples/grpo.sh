@@ -4,4 +4,4 @@ set -euo pipefail
 
 trl grpo --config examples/rlhf.yaml --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct --use_peft \
   --dataset_name examples/data/sums.jsonl --reward_funcs examples/sums.py:has_result \
-  --max_steps 4 --max_completion_length 32 --max_tokens_per_pass 2048 --learning_rate 1e-4 --output_dir out/grpo
+  --max_steps 4 --max_completion_length 32 --max_tokens_per_pass auto --learning_rate 1e-4 --output_dir out/grpo

@@ -10,7 +10,7 @@ trl reward --config examples/rlhf.yaml --model_name_or_path out/sft --use_peft \
   --learning_rate 1e-3 --output_dir out/reward
 
 trl dpo --config examples/rlhf.yaml --model_name_or_path out/sft --use_peft \
-  --dataset_name examples/data/preferences.jsonl --test_split_size 0.25 --prefix_sharing \
+  --dataset_name examples/data/preferences.jsonl --test_split_size 0.25 --max_tokens_per_pass auto \
   --num_train_epochs 2 --learning_rate 1e-3 --output_dir out/dpo
 
 trl ppo --config examples/rlhf.yaml --model_name_or_path out/dpo --reward_model_path out/reward \

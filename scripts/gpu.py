@@ -13,7 +13,7 @@ from scripts.bench import train
 from scripts.series.project import Project
 
 
-_TESTS = ["tests/prefix_sharing", "tests/run_check", "tests/fixes/test_fused_lm_head_scored_tokens.py"]
+_TESTS = ["tests/prefix_sharing", "tests/passes", "tests/run_check", "tests/fixes/test_fused_lm_head_scored_tokens.py"]
 _LARGE = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 14, "num_attention_heads": 16}
 _TINY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 

@@ -68,7 +68,7 @@ def _images(count: int, **options: Any) -> Callable[[], object]:
         for row in range(count)
     ]
     trainer = _trainer("sft", rows, checkpoint("qwen2_vl"), max_length=None, **options)
-    batches = list(trainer.get_train_dataloader())
+    batches: Any = list(trainer.get_train_dataloader())
     trainer.get_train_dataloader = lambda: torch.utils.data.DataLoader(batches, batch_size=None)
     return trainer.train
 

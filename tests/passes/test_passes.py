@@ -1,6 +1,7 @@
 """`max_tokens_per_pass` changes which rows are run together, and neither the weights nor the logs."""
 
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -193,6 +194,19 @@ def test_compiled_layers():
     torch.compiler.reset()
     weights = trained_weights(trainer_for("DPO", max_tokens_per_pass=150, torch_compile_backend="aot_eager"))
     torch.testing.assert_close(weights, trained_weights(trainer_for("DPO")), atol=2e-5, rtol=1e-4)
+
+
+def test_offloading_starts_anew_for_each_pass():
+    entered = []
+
+    class Offloading(nullcontext):
+        def __enter__(self):
+            entered.append(len(sizes))
+
+    trainer = trainer_for("SFT", max_tokens_per_pass=135, max_steps=1)
+    trainer.maybe_activation_offload_context, sizes = Offloading(), watch(trainer)
+    trainer.train()
+    assert len(sizes) > 1 and set(entered) == set(range(len(sizes)))
 
 
 def test_a_margin_is_no_obstacle():

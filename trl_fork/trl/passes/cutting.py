@@ -36,7 +36,8 @@ class Pass:
 def _pixels_hash(item: Item, inputs: Mapping[str, Any]) -> int:
     digest = xxhash.xxh3_64()
     for name, part in item.parts.items():
-        digest.update(torch.as_tensor(original(inputs[name]))[part].cpu().contiguous().view(torch.uint8).numpy())
+        pixels = torch.as_tensor(original(inputs[name]))[part]
+        digest.update(pixels.cpu().contiguous().view(torch.uint8).numpy().data)
     return digest.intdigest() // 2
 
 

@@ -59,6 +59,7 @@ class RunWatch(TrainerCallback):
         self.trainer, self.first_findings, self.last_rollout = trainer, first_findings, last_rollout
         self.findings: list[Finding] = []
         self.is_on = False
+        self.scale = 1.0  # of fp16's loss
 
     def _report(self, finding: Finding) -> None:
         if any((known.code, known.dataset) == (finding.code, finding.dataset) for known in self.findings):
