@@ -37,7 +37,7 @@ trl dpo "${training[@]}" --dataset_name $OUT/pairs.jsonl --model_name_or_path $O
 score dpo --baseline $OUT/sft/test
 
 trl grpo "${training[@]}" "${other_rows[@]}" --reward_funcs exact_match --num_generations 4 --max_completion_length 6 \
-  --per_device_train_batch_size 64 --learning_rate 3e-4 --num_train_epochs 1 --output_dir $OUT/grpo
+  --per_device_train_batch_size 64 --learning_rate 6e-5 --warmup_steps 5 --num_train_epochs 1 --output_dir $OUT/grpo
 score grpo --baseline $OUT/sft/test
 
 trl ppo "${training[@]}" "${other_rows[@]}" --reward_funcs exact_match --temperature 1 --response_length 6 --kl_coef 0.01 \

@@ -81,6 +81,8 @@ def _turns(connection: Any, values: list[Any]) -> Generator[None, None, None]:
     while (request := connection.recv()) != "done":
         with MEASURES[request]() as measured:
             yield
+        if sys.platform == "linux":  # or each side would hold its peak while the others run
+            ctypes.CDLL("libc.so.6").malloc_trim(0)
         connection.send((*measured, values.pop() if values else None))
 
 

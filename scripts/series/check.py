@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from . import SeriesError, history, vendor
+from . import SeriesError, history, stand_ins, vendor
 from .git import Repo
 from .patch import Patch
 from .project import COMMAND, Project
@@ -39,6 +39,9 @@ def _file_problems(project: Project, repo: Repo) -> Iterator[str]:
             yield f"{name} is missing, but a patch adds it. Restore it, or remove its `Adds:` trailer."
         elif path not in present or source.read_bytes() != (repo.path / path).read_bytes():
             yield f"{name} differs from the copy in its patch. Run `{COMMAND} export`."
+    for item in stand_ins.stand_ins(repo):
+        if not item.code(repo, "base") or item.module not in present:
+            yield f"`Stands-In: {item.file}:{item.function} {item.module}` names a function or a module that is not there."
     for path in sorted(set(project.modules()) - set(added)):
         yield f"trl_fork/{path} belongs to no patch. Add `Adds: {path}` to a commit's message and export."
 

@@ -18,6 +18,7 @@ class State:
     pin: str
     run_tests: bool
     conflicts: dict[str, list[str]] = field(default_factory=dict)  # files, by the subject of their patch
+    has_shown_stand_ins: bool = False
     stage: str = "merging"  # or "conflict", "checking", "writing"
 
     @classmethod

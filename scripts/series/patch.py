@@ -9,7 +9,7 @@ from pathlib import Path
 from . import SeriesError
 
 
-_TRAILER = re.compile(r"^(Bug|Forwarded|Depends-On|Test|Adds): *(.*?) *$")
+_TRAILER = re.compile(r"^(Bug|Forwarded|Depends-On|Test|Adds|Stands-In): *(.*?) *$")
 
 
 @dataclass(frozen=True)

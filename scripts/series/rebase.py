@@ -5,7 +5,7 @@ import signal
 import tempfile
 from pathlib import Path
 
-from . import SeriesError, history, merge, upstream, vendor
+from . import SeriesError, history, merge, stand_ins, upstream, vendor
 from .check import check
 from .git import Repo, complaint
 from .merge import State
@@ -77,7 +77,7 @@ def start(
             # What a conflicted file lacks depends on how it will be resolved
             conflicted = tuple(f"{file}:" for files in state.conflicts.values() for file in files)
             problems = [line for line in merge.undefined_names(repo) if not line.startswith(conflicted)]
-            print(*problems, f"{unaided} of {len(results)} patches move unaided.", sep="\n")
+            print(*problems, *stand_ins.changes(repo), f"{unaided} of {len(results)} patches move unaided.", sep="\n")
         return
     if test:
         require_pytest()
@@ -100,6 +100,7 @@ def resume(project: Project, test: bool) -> None:
                 _print_report(repo, state)
                 raise
         _print_changes(repo, _print_report(repo, state))
+        _stop_for_stand_ins(repo, state)
         if problems := merge.undefined_names(repo):
             raise SeriesError("\n".join(["The series merged into broken code:", *problems, _MEND]))
         if test and state.run_tests:
@@ -107,6 +108,18 @@ def resume(project: Project, test: bool) -> None:
         _require_exported(project)
     _write(project, repo, state)
     print(f"The series is now on trl {project.pin().release.version}. Review the change and commit it.")
+
+
+def _stop_for_stand_ins(repo: Repo, state: State) -> None:
+    """Stop once, so that going on means that the changes were read."""
+    if state.has_shown_stand_ins or not (changes := list(stand_ins.changes(repo))):
+        return
+    state.has_shown_stand_ins = True
+    state.save(repo, state.stage)
+    advice = (
+        f"These changes do nothing in the fork until our modules follow them. If none needs to, just go on. {_MEND}"
+    )
+    raise SeriesError("\n\n".join([*changes, advice]))
 
 
 def _fold_fixups(repo: Repo) -> None:

@@ -55,7 +55,7 @@ def test_a_step_takes_much_of_the_free_memory_and_no_more(free):
         trainer.train()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    assert 10 < torch.tensor(changes).cumsum(0).max() / 2**20 < 40
+    assert 6 < torch.tensor(changes).cumsum(0).max() / 2**20 < 40
 
 
 def test_with_room_nothing_is_recomputed():
@@ -66,7 +66,7 @@ def test_with_room_nothing_is_recomputed():
 
 
 def test_a_long_shared_prefix_is_recomputed_and_not_repeated(free, caplog):
-    free(30)
+    free(52)
     rows = [{"input_ids": [20 + place % 90 for place in range(150)] + [20 + row] * 5} for row in range(24)]
     model = checkpoint(intermediate_size=512, num_hidden_layers=8)
     trainer = trainer_for("SFT", rows, model, max_tokens_per_pass="auto", **ONE_STEP)

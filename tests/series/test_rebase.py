@@ -86,6 +86,25 @@ def test_a_clean_merge_into_failing_tests(fork):
     assert "test_clip" in fork.series("rebase", fails=True) and fork.tracked() == before
 
 
+def test_a_change_to_a_function_that_we_stand_in_for_stops_it_once(fork):
+    fork.write("trl_fork/trl/ours.py", "ONE = 'one'\n")
+    fork.add_patch("Stand in", "ours", "True", "Adds: trl/ours.py", "Stands-In: trl/core.py:unrelated trl/ours.py")
+    fork.release("1.1", {"trl/core.py": CORE.replace('"two"', '"2"').replace('"one"', "'one'  # a comment")})
+    fork.series("rebase", "--no-test")
+    before = fork.tracked()
+    fork.release("1.2", {"trl/core.py": CORE.replace('"one"', '"uno"')})
+    assert "Upstream changed `unrelated`" in fork.series("rebase", "--dry-run")
+    output = fork.series("rebase", "--no-test", fails=True)
+    assert "`unrelated` in trl/core.py. trl/ours.py runs in its place" in output
+    assert "-    return 'one'\n+    return 'uno'" in output and fork.tracked() == before
+    assert "now on trl 1.2" in fork.series("rebase", "--continue")
+
+
+def test_a_stand_in_for_nothing_is_refused(fork):
+    fork.add_patch("Stand in", "ours", "True", "Stands-In: trl/core.py:gone trl/bounds.py")
+    assert "trl/core.py:gone trl/bounds.py` names a function" in fork.series("check", fails=True)
+
+
 def test_a_patch_that_upstream_took_leaves_its_test_as_a_guard(fork):
     fork.release("1.1", {"trl/core.py": CORE.replace("x + x + 1", "x + x")})
     assert results(fork.series("rebase"))[DOUBLE] == "already upstream"

@@ -16,6 +16,7 @@ from jinja2 import TemplateError
 from .rows import CHAT_COLUMNS, MEDIA_COLUMNS, Row, has_media, has_unlisted_media
 
 
+NEEDS_VISION_MODEL = "The dataset is vision-related, so use a vision-language model with its processor."
 # The column that tells a collator where a row is in the dataset that the user passed
 ROW_INDEX = "trl_row_index"
 _STREAM_PEEK = 100

@@ -77,12 +77,12 @@ class Probe:
             shards = accelerator.num_processes if processes.are_in_lockstep else 1
             room = free_memory(self.device) - optimizer_bytes(self.model, optimizer, shards)
             room = min(processes.gather([room]))
-            is_killed = self.device.type == "cpu"
-            budget = costs.budget(room, is_killed)
+            on_cpu = self.device.type == "cpu"
+            budget = costs.budget(room, on_cpu)
             vars(passes.budget).update(vars(budget))
             if longest is not None and cutter is not None:
                 row = cutter.joined(Pass(), list(range(len(cutter.keys))))
-                if is_killed and costs.fixed + row.size * costs.checkpointed > room:
+                if on_cpu and costs.fixed + row.size * costs.checkpointed > room:
                     raise RowTooLong(cutter.token_ids(row.rows), int((room - costs.fixed) / costs.checkpointed))
                 passes.until_it_fits(self.model, lambda: self._try(longest, cutter), ends_step=False)
         if accelerator.distributed_type != DistributedType.DEEPSPEED:

@@ -18,7 +18,8 @@ from .budget import Budget
 
 
 PROBE_LENGTHS = 16, 48
-_SHARE = 0.7  # of the free memory. The rest is for fragmentation, the LM head's tiles and the kernels' workspaces.
+# Of the free memory. The rest is for the LM head's tiles, workspaces and fragmentation, which is worse in a CPU's heap.
+_SHARE_ON_DEVICE, _SHARE_ON_CPU = 0.7, 0.4
 _WORKING_STATES = 64  # the hidden states for each token that the backward pass of one layer holds at once
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -104,10 +105,10 @@ class Costs:
             max(short - kept * PROBE_LENGTHS[0], 0), kept + working, checkpointed, 2 * layers * hidden + working
         )
 
-    def budget(self, room: float, is_killed: bool) -> Budget:
-        """Where the lack of memory `is_killed` and not raised, generation is limited ahead too."""
-        usable = _SHARE * room - self.fixed
+    def budget(self, room: float, on_cpu: bool) -> Budget:
+        """On a CPU the lack of memory kills the process, so there generation is limited ahead too."""
+        usable = (_SHARE_ON_CPU if on_cpu else _SHARE_ON_DEVICE) * room - self.fixed
         training, checkpointed, cached = (
             max(int(usable / cost), 1) for cost in (self.training, self.checkpointed, self.cached)
         )
-        return Budget(training, checkpointed, scoring=checkpointed, cached=cached if is_killed else None)
+        return Budget(training, checkpointed, scoring=checkpointed, cached=cached if on_cpu else None)

@@ -53,9 +53,10 @@ def _metric_lines(trainer: Trainer) -> list[str]:
 
 def _findings(trainer: Trainer) -> list[Finding]:
     findings = file_findings(trainer.train_dataset, "train", trainer.args)
-    for prepared in getattr(trainer, "_preparations", ()):
+    rows, labels = getattr(trainer, "_trl_rows", None), getattr(trainer, "_trl_labels", None)
+    for prepared in rows.preparations if rows else ():
         findings += reading_findings(prepared, stored_verdicts(prepared.whole), prepared.name, trainer.args)
-    findings += [finding for found in getattr(trainer, "_label_findings", ()) for finding in found]
+    findings += [finding for found in (labels.findings if labels else ()) for finding in found]
     findings += trainer.run_findings
     return [finding for finding in findings if not finding.accepted]
 

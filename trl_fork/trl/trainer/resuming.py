@@ -9,6 +9,7 @@ from accelerate.logging import get_logger
 from accelerate.utils import gather_object, is_peft_model
 from transformers import Trainer
 
+from .overrides import warn_of_idle_overrides
 from .run import Run
 from .run_record import RunRecord, data_digest, settings_of, weights_digest
 
@@ -57,6 +58,7 @@ class ResumeHooks(Trainer):
     _trl_stage: Path | None = None  # while a checkpoint is written there
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        warn_of_idle_overrides(type(self))
         with running(self, resume_from_checkpoint) as run:
             if run.start is not None and not (run.start / "scheduler.pt").exists() and not self.is_deepspeed_enabled:
                 logger.warning(f"{run.start} has only the model, so the optimizer and the learning rate start anew.")

@@ -336,7 +336,13 @@ class Reader:
 
     def _converted(self, dataset: Data, converter: _Converter, example: dict[str, Any], consumed: list[str]) -> Data:
         if isinstance(dataset, IterableDataset):
-            return dataset.map(converter, with_indices=True, remove_columns=consumed)
+            # A stream loses its column names unless it is given its types, which plain text is sure to keep
+            known = dataset.features or {}
+            keeps_types = not (consumed or converter.layout.is_chat) and all(
+                known.get(name) == Value("string") for name in example
+            )
+            features = dataset.features if keeps_types else None
+            return dataset.map(converter, with_indices=True, remove_columns=consumed, features=features)
         read = [name for name in dataset.column_names if name in (*converter.layout.columns, *example)]
         text = undecoded(dataset.select_columns(read).with_format(None))
         if _is_unchanged(text, converter):

@@ -12,7 +12,8 @@ from ...rows.each_turn import TurnScreen
 from ...rows.prepared import Prepared
 from ...rows.reading.storage import Data
 from ...rows.screen import Screen
-from .rows import RowHooks
+from ..row_pipeline import RowPipeline
+from .rows import RowHooks, renderer_of
 
 
 @dataclass
@@ -38,41 +39,37 @@ class TurnCollator:
         return tokens | media
 
 
-class TurnHooks(RowHooks):
-    _trains_each_turn = False
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        if self._trains_each_turn:
-            renderer = self._renderer(self.processing_class, self.args)
-            self.data_collator = TurnCollator(renderer, self.args.max_length, self.args.pad_to_multiple_of)
-
-    def _survey(self, *given: Any, **named: Any) -> Row:
-        row = super()._survey(*given, **named)
-        args, formatting_func = given[3], given[-1]
-        assert self._collation is not None
-        if args.train_each_turn:
-            clashes = {
-                "a `data_collator`": not self._collation.is_default,
-                "`formatting_func`": formatting_func is not None,
-                "`skip_prepare_dataset`": self._collation.is_skipped,
-                "`packing` or `padding_free`": args.packing or args.padding_free,
-                "`truncation_mode='keep_end'`": args.truncation_mode != "keep_start",
-            }
-            for name in filter(clashes.get, clashes):
-                raise ValueError(f"`train_each_turn` makes its own batches, so it does not go with {name}.")
-            self._trains_each_turn, self._collation = True, replace(self._collation, encodes=True)
-        return row
-
-    def _renderer(self, processing_class: object, args: TrainingArguments) -> Renderer:
-        renderer = super()._renderer(processing_class, args)
-        if not self._trains_each_turn:
-            return renderer
-        return replace(renderer, chat_template=None, assistant_only=True, beside_media=renderer.is_vlm)
+class TurnPipeline(RowPipeline):
+    def renderer(self, plain: Renderer) -> Renderer:
+        return replace(plain, chat_template=None, assistant_only=True, beside_media=plain.is_vlm)
 
     def _is_batchwise(self, dataset: Data, args: TrainingArguments, is_formatted: bool) -> bool:
-        return self._trains_each_turn or super()._is_batchwise(dataset, args, is_formatted)
+        return True
 
     def _screen(self, prepared: Prepared, args: TrainingArguments, **options: Any) -> Screen:
-        screen = super()._screen(prepared, args, **options)
-        return TurnScreen(**vars(screen)) if self._trains_each_turn else screen
+        return TurnScreen(**vars(super()._screen(prepared, args, **options)))
+
+
+def split_turns(trainer: Any, args: TrainingArguments, formatting_func: object) -> None:
+    """With `train_each_turn`, give a trainer that has surveyed its rows the pipeline for that."""
+    if not args.train_each_turn:
+        return
+    collation = trainer._trl_rows.collation
+    clashes = {
+        "a `data_collator`": not collation.is_default,
+        "`formatting_func`": formatting_func is not None,
+        "`skip_prepare_dataset`": collation.is_skipped,
+        "`packing` or `padding_free`": args.packing or args.padding_free,
+        "`truncation_mode='keep_end'`": args.truncation_mode != "keep_start",
+    }
+    for name in filter(clashes.get, clashes):
+        raise ValueError(f"`train_each_turn` makes its own batches, so it does not go with {name}.")
+    trainer._trl_rows = TurnPipeline(**vars(trainer._trl_rows) | {"collation": replace(collation, encodes=True)})
+
+
+class TurnHooks(RowHooks):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if isinstance(self._trl_rows, TurnPipeline):
+            renderer = renderer_of(self, self.processing_class, self.args)
+            self.data_collator = TurnCollator(renderer, self.args.max_length, self.args.pad_to_multiple_of)

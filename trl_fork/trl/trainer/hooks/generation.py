@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from transformers.trainer_utils import EvalLoopOutput, PredictionOutput
@@ -16,56 +17,70 @@ from ..isolation import forked_rng, restored_modes
 from .rows import RowHooks
 
 
+@dataclass
+class Questions:
+    """
+    The prompts of the eval datasets. They come from the raw rows, which preparation drops, cuts and packs.
+
+    `known` has those of each prepared dataset, and `current` those of the one that is being evaluated.
+    """
+
+    known: list[tuple[Any, list[Question]]]
+    current: list[Question] | None = None
+
+
+def set_up_generation(trainer: Any, raw_eval_dataset: Any) -> None:
+    args = trainer.args
+    if not args.predict_with_generate:
+        names = ("generation_metrics", "generation_kwargs", "generation_max_samples")
+        if unused := [name for name in names if getattr(args, name) is not None]:
+            warn(f"{unused} will have no effect, since nothing is generated. Set `predict_with_generate=True`.")
+        return
+    if args.generation_max_samples is not None and args.generation_max_samples < 1:
+        raise ValueError(f"`generation_max_samples` must be at least 1, got {args.generation_max_samples}.")
+    if trainer.preprocess_logits_for_metrics is not None:
+        raise ValueError(
+            "With `predict_with_generate=True`, `compute_metrics` gets token ids and there are no logits. Remove "
+            "`preprocess_logits_for_metrics`."
+        )
+    args.generation_metrics = resolve_metrics(args.generation_metrics)
+    generation_config(trainer, Renderer(trainer.processing_class).tokenizer)  # refuses bad settings at once
+    raw, prepared = raw_eval_dataset, trainer.eval_dataset
+    if raw is None:
+        warn(
+            "`predict_with_generate=True`, but there is no eval dataset, so nothing is generated in training. Pass "
+            "`eval_dataset`, or on the command line --dataset_eval_file or --eval_strategy."
+        )
+    if not isinstance(raw, dict):
+        raw, prepared = ({} if raw is None else {"eval": raw}), {"eval": prepared}
+    trainer._trl_questions = Questions([(prepared[name], _ask(trainer, rows, name)) for name, rows in raw.items()])
+
+
+def _read_for_generation(trainer: Any, dataset: Any, name: str) -> Any:
+    reader = trainer._trl_rows.reader(trainer.processing_class, trainer.args)
+    try:
+        return trainer._trl_rows.read(
+            dataset, name, reader, getattr(trainer, "_formatting_func", None) is not None
+        ).dataset
+    except ValueError:  # it has no answers, or not in every row
+        renamed = reader.renamed(dataset)
+        names = set(getattr(renamed, "column_names", None) or ["prompt"])
+        if names & {"prompt", "messages", "prompt_ids"}:
+            return renamed
+        return Reader(Task.PPO, joins_text=reader.joins_text)(renamed, name).announced()
+
+
+def _ask(trainer: Any, dataset: Any, name: str, to_evaluate: bool = True) -> list[Question]:
+    limit = trainer.args.generation_max_samples if to_evaluate else None
+    with forked_rng(trainer.args.device):
+        read = _read_for_generation(trainer, dataset, name)
+        return build_questions(
+            read, name, Renderer(trainer.processing_class), trainer._trl_rows.task, to_evaluate, limit
+        )
+
+
 class GenerationHooks(RowHooks):
-    """Holds the prompts of the eval datasets. They come from the raw rows, which preparation drops, cuts and packs."""
-
-    _known_questions: list[tuple[Any, list[Question]]] | None = None
-    _questions: list[Question] | None = None
-
-    def _set_up_generation(self, raw_eval_dataset: Any) -> None:
-        args = self.args
-        if not args.predict_with_generate:
-            names = ("generation_metrics", "generation_kwargs", "generation_max_samples")
-            if unused := [name for name in names if getattr(args, name) is not None]:
-                warn(f"{unused} will have no effect, since nothing is generated. Set `predict_with_generate=True`.")
-            return
-        if args.generation_max_samples is not None and args.generation_max_samples < 1:
-            raise ValueError(f"`generation_max_samples` must be at least 1, got {args.generation_max_samples}.")
-        if self.preprocess_logits_for_metrics is not None:
-            raise ValueError(
-                "With `predict_with_generate=True`, `compute_metrics` gets token ids and there are no logits. Remove "
-                "`preprocess_logits_for_metrics`."
-            )
-        args.generation_metrics = resolve_metrics(args.generation_metrics)
-        generation_config(
-            self, Renderer(self.processing_class).tokenizer
-        )  # refuses bad settings before the first evaluation
-        raw, prepared = raw_eval_dataset, self.eval_dataset
-        if raw is None:
-            warn(
-                "`predict_with_generate=True`, but there is no eval dataset, so nothing is generated in training. Pass "
-                "`eval_dataset`, or on the command line --dataset_eval_file or --eval_strategy."
-            )
-        if not isinstance(raw, dict):
-            raw, prepared = ({} if raw is None else {"eval": raw}), {"eval": prepared}
-        self._known_questions = [(prepared[name], self._ask(dataset, name)) for name, dataset in raw.items()]
-
-    def _read_for_generation(self, dataset: Any, name: str) -> Any:
-        reader = self._reader(self.processing_class, self.args)
-        try:
-            return self._reading(dataset, name, reader, getattr(self, "_formatting_func", None) is not None).dataset
-        except ValueError:  # it has no answers, or not in every row
-            renamed = reader.renamed(dataset)
-            names = set(getattr(renamed, "column_names", None) or ["prompt"])
-            if names & {"prompt", "messages", "prompt_ids"}:
-                return renamed
-            return Reader(Task.PPO, joins_text=reader.joins_text)(renamed, name).announced()
-
-    def _ask(self, dataset: Any, name: str, to_evaluate: bool = True) -> list[Question]:
-        limit = self.args.generation_max_samples if to_evaluate else None
-        with forked_rng(self.args.device):
-            read = self._read_for_generation(dataset, name)
-            return build_questions(read, name, Renderer(self.processing_class), self._task, to_evaluate, limit)
+    _trl_questions: Questions | None = None
 
     def evaluation_loop(
         self,
@@ -75,7 +90,7 @@ class GenerationHooks(RowHooks):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
-        if self._known_questions is None:
+        if self._trl_questions is None:
             return super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
@@ -85,9 +100,11 @@ class GenerationHooks(RowHooks):
             output = super().evaluation_loop(dataloader, description, True, ignore_keys, metric_key_prefix)
         finally:
             self.compute_metrics = compute_metrics
-        if self._questions is None:
+        if self._trl_questions.current is None:
             return output
-        result = evaluate_questions(self, Renderer(self.processing_class), self._questions, metric_key_prefix)
+        result = evaluate_questions(
+            self, Renderer(self.processing_class), self._trl_questions.current, metric_key_prefix
+        )
         return EvalLoopOutput(
             result.predictions, result.label_ids, output.metrics | result.metrics, output.num_samples
         )
@@ -95,13 +112,13 @@ class GenerationHooks(RowHooks):
     def predict(
         self, test_dataset: Any, ignore_keys: list[str] | None = None, metric_key_prefix: str = "test"
     ) -> PredictionOutput:
-        if self._known_questions is None:
+        if self._trl_questions is None:
             return super().predict(test_dataset, ignore_keys, metric_key_prefix)
         if (self.is_deepspeed_enabled or self.is_fsdp_enabled) and not self.accelerator._models:
             raise ValueError(
                 "With DeepSpeed or FSDP, call `train` or `evaluate` before `predict`: they shard the model."
             )
-        questions = self._ask(test_dataset, metric_key_prefix, to_evaluate=False)
+        questions = _ask(self, test_dataset, metric_key_prefix, to_evaluate=False)
         output = evaluate_questions(self, Renderer(self.processing_class), questions, metric_key_prefix)
         self.control: Any = self.callback_handler.on_predict(self.args, self.state, self.control, output.metrics)
         return output
@@ -118,7 +135,7 @@ def with_generation(evaluate: Callable[..., dict[str, float]]) -> Callable[..., 
         metric_key_prefix: str = "eval",
     ) -> dict[str, float]:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
-        if self._known_questions is None or dataset is None:
+        if self._trl_questions is None or dataset is None:
             return evaluate(self, eval_dataset, ignore_keys, metric_key_prefix)
         if isinstance(dataset, dict):
             metrics: dict[str, float] = {}
@@ -127,14 +144,14 @@ def with_generation(evaluate: Callable[..., dict[str, float]]) -> Callable[..., 
                 metrics |= wrapper(self, item, ignore_keys, f"{metric_key_prefix}_{name}")
             return metrics
         rows = self.eval_dataset[dataset] if isinstance(dataset, str) else dataset
-        known = next((questions for prepared, questions in self._known_questions if prepared is rows), None)
-        self._questions = known or self._ask(rows, "eval")
+        known = next((questions for prepared, questions in self._trl_questions.known if prepared is rows), None)
+        self._trl_questions.current = known or _ask(self, rows, "eval")
         try:
             with restored_modes(self.model):
                 return evaluate(
                     self, None if dataset is self.eval_dataset else dataset, ignore_keys, metric_key_prefix
                 )
         finally:
-            self._questions = None
+            self._trl_questions.current = None
 
     return wrapper

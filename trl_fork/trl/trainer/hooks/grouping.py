@@ -45,7 +45,7 @@ class GroupingHooks(RowHooks):
     """Adds `group_by_prefix` to a trainer."""
 
     def get_train_dataloader(self) -> DataLoader:
-        if self._collation is None or not self.args.group_by_prefix:
+        if self._trl_rows is None or not self.args.group_by_prefix:
             return super().get_train_dataloader()
         if not isinstance(self.train_dataset, Dataset) or getattr(self.args, "packing", False):
             raise ValueError(
@@ -56,7 +56,9 @@ class GroupingHooks(RowHooks):
         return super().get_train_dataloader()
 
     def _get_train_sampler(self, train_dataset: Dataset | None = None) -> Sampler[int] | None:
-        if self._collation is None or not self.args.group_by_prefix:
+        if self._trl_rows is None or not self.args.group_by_prefix:
             return super()._get_train_sampler(train_dataset)
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
-        return PrefixSampler(self.train_dataset, self._task, getattr(self.args, "dataset_text_field", "text"), seed)
+        return PrefixSampler(
+            self.train_dataset, self._trl_rows.task, getattr(self.args, "dataset_text_field", "text"), seed
+        )

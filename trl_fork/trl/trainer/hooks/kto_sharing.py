@@ -1,6 +1,6 @@
 """KTO's KL batch has the prompts of its main batch. Where that pays, score the two in one pass."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,6 @@ from ...prefix_sharing.host import moved, original
 from ...prefix_sharing.media import CannotPack
 from ...prefix_sharing.planning import MEDIA, Packer, packable
 from ...prefix_sharing.support import sharing_of
-from .sharing import SharingHooks
 
 
 def _kl_inputs(batch: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,30 +38,27 @@ def _pays_to_join(packer: Packer, batch: Mapping[str, Any]) -> bool:
     return is_faster and joint <= batch["input_ids"].numel()
 
 
-class KTOSharingHooks(SharingHooks):
-    aux_loss_enabled: bool
-    _compute_kl_logps: Callable[..., Tensor | None]
+def _joins(trainer: Any, model: Any, batch: Mapping[str, Any]) -> bool:
+    sharing = sharing_of(model)
+    if sharing is None or "KL_input_ids" not in batch or trainer.aux_loss_enabled:
+        return False  # a router's loss is on the main batch alone
+    pays = "position_ids" not in batch and _pays_to_join(sharing.packer, batch)
+    if trainer.accelerator.num_processes > 1:  # sharded weights need the same number of passes in every process
+        declines = torch.tensor(int(not pays), device=trainer.accelerator.device)
+        return not trainer.accelerator.reduce(declines).item()
+    return pays
 
-    def _joins(self, model: Any, batch: Mapping[str, Any]) -> bool:
-        sharing = sharing_of(model)
-        if sharing is None or "KL_input_ids" not in batch or self.aux_loss_enabled:
-            return False  # a router's loss is on the main batch alone
-        pays = "position_ids" not in batch and _pays_to_join(sharing.packer, batch)
-        if self.accelerator.num_processes > 1:  # sharded weights need the same number of passes in every process
-            declines = torch.tensor(int(not pays), device=self.accelerator.device)
-            return not self.accelerator.reduce(declines).item()
-        return pays
 
-    def _score_with_kl(
-        self, model: Any, batch: Mapping[str, Any], model_kwargs: dict[str, Any], labels: Tensor
-    ) -> tuple[Any, Tensor | None]:
-        """Return the model's outputs on the main batch, and the log-probability of each KL answer."""
-        if not self._joins(model, batch) or model_kwargs.keys() - packable(batch).keys() - {"use_cache"}:
-            kl_logps = self._compute_kl_logps(model, batch)
-            return model(**model_kwargs, labels=labels, fused_lm_head=True), kl_logps
-        inputs = moved(_joint_inputs(batch), labels.device)
-        kl_labels = batch["KL_input_ids"].masked_fill(batch["KL_completion_mask"] == 0, -100)
-        joint = model(**inputs, labels=_stacked(labels, kl_labels, -100), fused_lm_head=True)
-        rows, length = labels.shape
-        per_token = {key: value[:rows, : length - 1] for key, value in joint.items() if value.ndim > 1}
-        return type(joint)(**per_token), joint.log_probs[rows:].sum(-1).detach()
+def score_with_kl(
+    trainer: Any, model: Any, batch: Mapping[str, Any], model_kwargs: dict[str, Any], labels: Tensor
+) -> tuple[Any, Tensor | None]:
+    """Return the model's outputs on the main batch, and the log-probability of each KL answer."""
+    if not _joins(trainer, model, batch) or model_kwargs.keys() - packable(batch).keys() - {"use_cache"}:
+        kl_logps = trainer._compute_kl_logps(model, batch)
+        return model(**model_kwargs, labels=labels, fused_lm_head=True), kl_logps
+    inputs = moved(_joint_inputs(batch), labels.device)
+    kl_labels = batch["KL_input_ids"].masked_fill(batch["KL_completion_mask"] == 0, -100)
+    joint = model(**inputs, labels=_stacked(labels, kl_labels, -100), fused_lm_head=True)
+    rows, length = labels.shape
+    per_token = {key: value[:rows, : length - 1] for key, value in joint.items() if value.ndim > 1}
+    return type(joint)(**per_token), joint.log_probs[rows:].sum(-1).detach()

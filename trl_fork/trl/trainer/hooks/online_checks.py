@@ -1,5 +1,7 @@
 """The checks of GRPO and RLOO: of their prompts before the run, and of their rollouts during it."""
 
+from typing import Any
+
 from datasets import Dataset
 
 from ...label_check import Finding, LabelReport
@@ -16,12 +18,15 @@ from .run import RunHooks
 _SAMPLE_ROWS = 256
 
 
-class OnlineCheckHooks(RunHooks):
-    def _scan(self, dataset: Data, name: str, max_rows: int) -> LabelReport:
-        renderer = Renderer(self.processing_class, getattr(self, "chat_template", None))
-        kwargs = {"tools": getattr(self, "tools", None) or None} | self.chat_template_kwargs
-        return PromptScan(renderer, self.args, kwargs).run(dataset, name, self.args.check_labels_max_rows or max_rows)
+def _scan(trainer: Any, dataset: Data, name: str, max_rows: int) -> LabelReport:
+    renderer = Renderer(trainer.processing_class, getattr(trainer, "chat_template", None))
+    kwargs = {"tools": getattr(trainer, "tools", None) or None} | trainer.chat_template_kwargs
+    return PromptScan(renderer, trainer.args, kwargs).run(
+        dataset, name, trainer.args.check_labels_max_rows or max_rows
+    )
 
+
+class OnlineCheckHooks(RunHooks):
     def show_labels(self) -> list[LabelReport]:
         """Print the first prompt of each dataset as the model gets it, with the findings, and return the reports."""
         evals = self.eval_dataset if isinstance(self.eval_dataset, dict) else {"eval": self.eval_dataset}
@@ -29,14 +34,14 @@ class OnlineCheckHooks(RunHooks):
         for name, dataset in {"train": self.train_dataset, **evals}.items():
             if dataset is not None:
                 reports.append(
-                    self._scan(dataset, name, len(dataset) if isinstance(dataset, Dataset) else STREAM_ROWS)
+                    _scan(self, dataset, name, len(dataset) if isinstance(dataset, Dataset) else STREAM_ROWS)
                 )
                 reports[-1].findings += file_findings(dataset, name, self.args)
                 show(reports[-1].render)
         return reports
 
-    def _first_findings(self) -> list[Finding]:
-        findings, dataset = super()._first_findings(), self.train_dataset
+    def _trl_first_findings(self) -> list[Finding]:
+        findings, dataset = super()._trl_first_findings(), self.train_dataset
         has_prompts = is_readable(dataset) and getattr(self, "rollout_func", None) is None
         if has_prompts and self.args.check_dataset_labels and "prompt" in column_names(dataset):
             shown = [finding for report in self.show_labels() for finding in report.findings]
@@ -44,10 +49,10 @@ class OnlineCheckHooks(RunHooks):
         if (
             has_prompts and isinstance(dataset, Dataset) and "prompt" in dataset.column_names
         ):  # a stream may keep state
-            return findings + self._scan(dataset, "train", _SAMPLE_ROWS).findings
+            return findings + _scan(self, dataset, "train", _SAMPLE_ROWS).findings
         return findings
 
-    def _last_rollout(self) -> Rollout | None:
+    def _trl_last_rollout(self) -> Rollout | None:
         metrics = {name: values[-1] for name, values in self._metrics["train"].items() if values}
         if not metrics.keys() >= {"reward", "frac_reward_zero_std", "completions/clipped_ratio"}:
             return None

@@ -1,7 +1,8 @@
 """Give GRPO and RLOO the prompts that the other trainers are taught on."""
 
+import weakref
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from accelerate.utils import send_to_device
@@ -10,7 +11,7 @@ from transformers import ProcessorMixin, Trainer, TrainingArguments
 
 from ...media import MEDIA_COLUMNS, Row, load_image, naming_row, refuse_media
 from ...media.rows import has_video
-from ...media.scanning import with_columns
+from ...media.scanning import NEEDS_VISION_MODEL, with_columns
 from ...rows import Example, Reader, Renderer, Task
 from ...rows.bad_rows import BadRows
 from ...rows.collate import TOKEN_TYPES, Batcher, joined, process
@@ -56,7 +57,7 @@ def _tool_name(tool: Any) -> str:
 
 
 @dataclass
-class _Batch:
+class _Generating:
     """The rows that are being generated from, and what their prompts need in a forward pass."""
 
     rows: list[Row]
@@ -64,32 +65,34 @@ class _Batch:
     inputs: dict[str, Any] = field(default_factory=dict)
 
 
-class PromptHooks(Trainer):
-    """It does nothing in a trainer that skipped trl's constructor, or whose rollouts have prompts of their own."""
+class Prompts:
+    """Reads and renders a trainer's prompts. It does nothing until it has read a dataset, or where rollouts bring their own."""
 
-    _reader: Reader | None = None
-    _batch: _Batch | None = None
-    _videos: list[dict[str, Any]] | None = None
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        self.has_read = False
+        self.videos: list[dict[str, Any]] | None = None  # the inputs of each row that is being scored
+        self._batch: _Generating | None = None
 
-    def _read_prompts(self, dataset: Any, name: str, processing_class: object, args: TrainingArguments) -> Any:
+    def read(self, dataset: Any, name: str, processing_class: object, args: TrainingArguments) -> Any:
         """Return a dataset, or a dictionary of them, with a `prompt` column in trl's format."""
         if isinstance(dataset, dict):
-            return {key: self._read_prompts(item, key, processing_class, args) for key, item in dataset.items()}
+            return {key: self.read(item, key, processing_class, args) for key, item in dataset.items()}
         if not is_readable(dataset):
             return dataset
         is_vlm, names = isinstance(processing_class, ProcessorMixin), column_names(dataset)
         reader = Reader(Task.GRPO, args.dataset_columns, joins_text=not is_vlm)
         has_layout = args.dataset_columns or best_layout(known_layouts(Task.GRPO), names, ())
         if (
-            getattr(self, "environment_factories", None) is not None
+            getattr(self.trainer, "environment_factories", None) is not None
             and "prompt" not in names
             and not args.dataset_columns
         ):
             return dataset  # the environment writes the prompt
-        has_rollouts = getattr(self, "rollout_func", None) is not None
+        has_rollouts = getattr(self.trainer, "rollout_func", None) is not None
         if has_rollouts and ("prompt" in names or not has_layout) and not args.dataset_columns:
             return dataset
-        self._reader = reader
+        self.has_read = True
         with global_then_local_main_first():
             reading = reader(_with_copies(dataset, reader), name)
         dataset = reading.announced()
@@ -99,60 +102,53 @@ class PromptHooks(Trainer):
             with naming_row(0, name):
                 Renderer(processing_class).refuse_no_template()
         if not is_vlm:
-            dataset = refuse_media(dataset, name, "Use a vision-language model with its processor.")
-        elif args.use_vllm or getattr(self, "tools", None):
+            dataset = refuse_media(dataset, name, NEEDS_VISION_MODEL)
+        elif args.use_vllm or getattr(self.trainer, "tools", None):
             remedy = "Video does not go with vLLM or `tools`: pass its frames as `images`."
             dataset = refuse_media(dataset, name, remedy, has_video)
         bad_rows = BadRows.of(args)
         # What the trainer or an environment adds to a prompt may be what makes the template take it
-        is_completed_later = args.chat_template_kwargs or getattr(self, "environment_factories", None)
+        is_completed_later = args.chat_template_kwargs or getattr(self.trainer, "environment_factories", None)
         if is_completed_later and not bad_rows.skips:
             return dataset
         with global_then_local_main_first():
             return screened_prompts(dataset, Renderer(processing_class), name, bad_rows)
 
-    def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
-        held = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
-        is_new = not isinstance(eval_dataset, dict) and all(eval_dataset is not item for item in held)
-        if self._reader is not None and is_new and eval_dataset is not self.train_dataset:
-            eval_dataset = self._read_prompts(eval_dataset, "eval", self.processing_class, self.args)
-        return super().evaluate(eval_dataset, *args, **kwargs)
+    def collated_columns(self) -> list[str]:
+        return list(COLUMNS) if self.has_read else []
 
-    def _collated_columns(self) -> list[str]:
-        return [] if self._reader is None else list(COLUMNS)
-
-    def _begin_batch(self, rows: list[Row]) -> list[Row]:
+    def begin_batch(self, rows: list[Row]) -> list[Row]:
         """Return the rows with a placeholder in the prompt for each image, and the images decoded in `images`."""
-        self._batch = self._videos = None
-        if self._reader is None or not all("prompt" in row for row in rows):
+        self._batch = self.videos = None
+        if not self.has_read or not all("prompt" in row for row in rows):
             return rows
-        if getattr(self, "rollout_func", None) is not None:
+        if getattr(self.trainer, "rollout_func", None) is not None:
             return list(map(_as_given, rows))
         with naming_row(None):
-            examples = [Example.from_row(row, self.processing_class, Task.GRPO) for row in rows]
+            examples = [Example.from_row(row, self.trainer.processing_class, Task.GRPO) for row in rows]
             images = [list(map(load_image, example.media.images)) for example in examples]
-        self._batch = _Batch(list(map(_as_given, rows)), examples)
+        self._batch = _Generating(list(map(_as_given, rows)), examples)
         result: list[Row] = []
         for row, example, own in zip(self._batch.rows, examples, images, strict=True):
             row = {name: value for name, value in row.items() if name not in ("image", "images")}
             result.append(row | {"prompt": example.prompt} | ({"images": own} if any(images) else {}))
         return result
 
-    def _reward_columns(self, rows: list[Row]) -> list[Row]:
-        """Put back the media columns that `_begin_batch` changed."""
+    def reward_columns(self, rows: list[Row]) -> list[Row]:
+        """Put back the media columns that `begin_batch` changed."""
         if self._batch is None or len(rows) != len(self._batch.rows):
             return rows
         texts = [{name: value for name, value in row.items() if name not in MEDIA_COLUMNS} for row in rows]
         return [{**given, **text} for given, text in zip(self._batch.rows, texts, strict=True)]
 
-    def _with_row_tools(self, texts: list[str], conversations: list[Row], processing_class: Any) -> list[str]:
+    def with_row_tools(self, texts: list[str], conversations: list[Row], processing_class: Any) -> list[str]:
         """Render again, for a reward model, the conversations whose rows have `tools` or `chat_template_kwargs`."""
         if self._batch is None or len(texts) != len(self._batch.rows):
             return texts
         result = []
         for text, conversation, example in zip(texts, conversations, self._batch.examples, strict=True):
             own = {key: value for key, value in example.template_kwargs.items() if value is not None}
-            kwargs = self.chat_template_kwargs | own
+            kwargs = self.trainer.chat_template_kwargs | own
             result.append(Renderer(processing_class).render(conversation["messages"], **kwargs) if own else text)
         return result
 
@@ -160,28 +156,30 @@ class PromptHooks(Trainer):
         """The trainer has put the images into `prompt`, and an environment may have added to it."""
         assert self._batch is not None
         read = self._batch.examples[position]
-        example = Example.from_row({"prompt": prompt, "videos": read.media.videos}, self.processing_class, Task.GRPO)
-        tools = getattr(self, "tools", None) or []
-        if getattr(self, "environment_factories", None) is not None:
-            tools = self._env_tools[self._batch_environments[position]]
+        example = Example.from_row(
+            {"prompt": prompt, "videos": read.media.videos}, self.trainer.processing_class, Task.GRPO
+        )
+        tools = getattr(self.trainer, "tools", None) or []
+        if getattr(self.trainer, "environment_factories", None) is not None:
+            tools = self.trainer._env_tools[self.trainer._batch_environments[position]]
         names = list(map(_tool_name, tools))
         tools = [*tools, *(tool for tool in read.template_kwargs["tools"] or () if _tool_name(tool) not in names)]
-        kwargs = self.chat_template_kwargs | read.template_kwargs | {"tools": tools or None}
+        kwargs = self.trainer.chat_template_kwargs | read.template_kwargs | {"tools": tools or None}
         return replace(example, template_kwargs=kwargs)
 
     def _video_inputs(self, renderer: Renderer, row: Encoded) -> dict[str, Any]:
         if not row.example.media.videos:
             return {}
-        _, inputs = process(renderer, [row], [row.example.media.decode(self.processing_class)])
+        _, inputs = process(renderer, [row], [row.example.media.decode(self.trainer.processing_class)])
         if "pixel_values_videos" not in inputs:
-            raise ValueError(f"{self._name} cannot train this model on video. Pass the frames as `images`.")
+            raise ValueError(f"{self.trainer._name} cannot train this model on video. Pass the frames as `images`.")
         return {name: value for name, value in inputs.items() if _is_of_video(name)}
 
-    def _render_prompts(self, prompts: list[Any]) -> tuple[list[list[int]], list[Any] | None, dict[str, Any]] | None:
+    def render(self, prompts: list[Any]) -> tuple[list[list[int]], list[Any] | None, dict[str, Any]] | None:
         """Return what `_tokenize_prompts` does, or `None` for prompts that are not those of a batch of rows."""
         if self._batch is None or len(prompts) != len(self._batch.rows):
             return None
-        renderer = Renderer(self.processing_class, getattr(self, "chat_template", None))
+        renderer = Renderer(self.trainer.processing_class, getattr(self.trainer, "chat_template", None))
         examples = list(map(self._example, prompts, range(len(prompts))))
         if not any(example.media for example in examples):
             return [row.sequences[0].ids for row in renderer.prompts(examples)], None, {}
@@ -191,27 +189,40 @@ class PromptHooks(Trainer):
         types = {name: tokens[name] for name in TOKEN_TYPES if name in tokens}
         self._batch.inputs = types | {name: value for name, value in media.items() if not _is_of_video(name)}
         if any(example.media.videos for example in examples):
-            self._videos = [self._video_inputs(renderer, row) for row in rows]
+            self.videos = [self._video_inputs(renderer, row) for row in rows]
         unpadded = {
             name: [row[mask.bool()].tolist() for row, mask in zip(tokens[name], tokens["attention_mask"], strict=True)]
             for name in ("input_ids", *types)
         }
-        blank: list[Any] | None = None if self.args.use_vllm else []
+        blank: list[Any] | None = None if self.trainer.args.use_vllm else []
         images = [example.media.images or blank for example in examples]
         return unpadded.pop("input_ids"), images if any(images) else None, unpadded | media
 
-    def _rendered_inputs(self) -> dict[str, Any]:
-        return {} if self._batch is None else send_to_device(self._batch.inputs, self.args.device)
+    def rendered_inputs(self) -> dict[str, Any]:
+        return {} if self._batch is None else send_to_device(self._batch.inputs, self.trainer.args.device)
 
-    def _end_batch(self) -> dict[str, Any]:
+    def end_batch(self) -> dict[str, Any]:
         """What the scored batch has to carry to the steps that train on it."""
         self._batch = None
-        return {} if self._videos is None else {VIDEOS: self._videos}
+        return {} if self.videos is None else {VIDEOS: self.videos}
 
-    def _with_own_media(self, inputs: dict[str, Any], start: int, end: int) -> dict[str, Any]:
+    def with_own_media(self, inputs: dict[str, Any], start: int, end: int) -> dict[str, Any]:
         """Give some rows of the batch that is being scored their videos, and no image inputs if they have no image."""
         if "pixel_values" in inputs and not len(inputs["pixel_values"]):
             inputs = {name: value for name, value in inputs.items() if not name.startswith(("pixel", "image"))}
-        rows = [row for row in (self._videos or ())[start:end] if row]
+        rows = [row for row in (self.videos or ())[start:end] if row]
         videos = {name: joined([row[name] for row in rows]) for name in (rows[0] if rows else ())}
-        return inputs | send_to_device(videos, self.args.device)
+        return inputs | send_to_device(videos, self.trainer.args.device)
+
+
+class PromptHooks(Trainer):
+    @cached_property
+    def _trl_prompts(self) -> Prompts:
+        return Prompts(weakref.proxy(self))  # so that `del trainer` frees the model at once
+
+    def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
+        held = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+        is_new = not isinstance(eval_dataset, dict) and all(eval_dataset is not item for item in held)
+        if self._trl_prompts.has_read and is_new and eval_dataset is not self.train_dataset:
+            eval_dataset = self._trl_prompts.read(eval_dataset, "eval", self.processing_class, self.args)
+        return super().evaluate(eval_dataset, *args, **kwargs)

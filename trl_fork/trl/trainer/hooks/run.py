@@ -16,23 +16,25 @@ _OVERLAP_SECONDS = 1.0
 
 def whole_dataset(trainer: Trainer, dataset: Any) -> Any:
     """Return one of a trainer's datasets with no row dropped, and so with the user's row numbers."""
-    return next((item.whole for item in getattr(trainer, "_preparations", ()) if item.final is dataset), dataset)
+    rows = getattr(trainer, "_trl_rows", None)
+    prepared = rows and rows.preparation_of(dataset)
+    return prepared.whole if prepared else dataset
 
 
 class RunHooks(Trainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         weak = weakref.proxy(self)  # so that `del trainer` frees the model at once
-        self._run_watch = RunWatch(weak, lambda: weak._first_findings(), lambda: weak._last_rollout())
+        self._trl_watch = RunWatch(weak, lambda: weak._trl_first_findings(), lambda: weak._trl_last_rollout())
         if hasattr(self.args, "check_dataset_labels"):
-            self.add_callback(self._run_watch)
+            self.add_callback(self._trl_watch)
 
     @property
     def run_findings(self) -> list[Finding]:
         """What was found in the last `train()`, on the main process, apart from the label check's findings."""
-        return self._run_watch.findings
+        return self._trl_watch.findings
 
-    def _first_findings(self) -> list[Finding]:
+    def _trl_first_findings(self) -> list[Finding]:
         model: Any = getattr(self, "policy_model", self.model)
         rates = [group.get("initial_lr", group["lr"]) for group in self.optimizer.param_groups]
         faults = setup_faults(model, self.args, max(float(rate or 0) for rate in rates))
@@ -44,5 +46,5 @@ class RunHooks(Trainer):
             findings += filter(None, [overlap(*both, name, self.args, seconds)])
         return findings
 
-    def _last_rollout(self) -> Rollout | None:
+    def _trl_last_rollout(self) -> Rollout | None:
         return None
