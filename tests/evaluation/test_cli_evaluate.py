@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from tests.small_device import small_device
 from tests.tiny_checkpoints import EOS, assistant, chat_prompt, checkpoint, load, text_logp, user
 from tests.trainers import build
 from trl.cli import main
@@ -39,6 +40,17 @@ def greedy(question):
     model, tokenizer = load()
     ids = tokenizer(chat_prompt(question), add_special_tokens=False, return_tensors="pt")["input_ids"]
     return tokenizer.decode(model.generate(ids, max_new_tokens=5)[0, ids.size(1) :], skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("flags", [[], ["--max_tokens_per_pass", 50]])
+def test_a_batch_that_does_not_fit(tmp_path, flags):
+    rows = [{"question": question * 2, "answer": "No."} for question in ("Why is it?", "So is that?")]
+    with small_device(60) as failures:
+        summary, lines = evaluate(tmp_path, rows, *flags)
+    logps = [text_logp(*load(), chat_prompt(row["question"]), f"No.{EOS}\n") for row in rows]
+    assert summary["metrics"]["loss"] == pytest.approx(-sum(logps) / 10, rel=1e-4)
+    assert [line["prediction"] for line in lines] == [greedy(row["question"]) for row in rows]
+    assert bool(failures) == (not flags)
 
 
 def test_answers(tmp_path):

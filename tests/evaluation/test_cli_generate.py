@@ -8,6 +8,7 @@ import torch
 from transformers import LlamaForCausalLM
 
 from tests.evaluation.test_cli_evaluate import QUESTIONS, greedy, reward_model
+from tests.small_device import small_device
 from tests.tiny_checkpoints import EOS, assistant, chat_prompt, checkpoint, load, user
 from tests.trainers import build, texts
 from trl.cli import main
@@ -45,6 +46,13 @@ def test_each_row_keeps_its_columns_and_gains_the_plain_models_answer(tmp_path):
         [*row.items(), ("prediction", greedy(row["text"]))] for row in ROWS
     ]
     assert {path.name for path in tmp_path.iterdir()} == {"rows.jsonl", "out.jsonl"}
+
+
+def test_a_batch_that_does_not_fit_gives_the_same_samples():
+    flags = "--num_generations 4 --per_device_eval_batch_size 12 --prefix_sharing false"
+    with small_device(70) as failures:
+        lines = generate(flags)
+    assert failures and lines == generate(flags, "with_room.jsonl")
 
 
 def test_a_csv_with_no_answers_stays_text(tmp_path):

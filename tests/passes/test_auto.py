@@ -9,9 +9,10 @@ from torch.profiler import ProfilerActivity, profile
 import trl
 from tests.passes.test_passes import NAMES, compare, trainer_for, watch
 from tests.small_device import small_device
-from tests.tiny_checkpoints import checkpoint
+from tests.tiny_checkpoints import assistant, checkpoint, image, load, user
 from tests.trainers import trained_weights
 from trl.passes import auto
+from trl.trainer.sft_trainer import DataCollatorForVisionLanguageModeling
 
 
 ROWS = [{"input_ids": [20 + (row * place + row) % 90 for place in range(60)]} for row in range(24)]
@@ -36,6 +37,18 @@ def test_the_results_are_the_same(name, free, caplog):
 
 def test_images():
     assert compare("DPO", budget="auto", has_images=True, lora=True)
+
+
+def test_a_model_whose_images_cannot_be_split(caplog):
+    rows = [{"prompt": user("?"), "completion": assistant("Cat."), "images": [image(64, 64, n)]} for n in range(2)]
+    model, processor = load("qwen2_vl")
+    collator = DataCollatorForVisionLanguageModeling(processor)
+    options = {
+        "data_collator": lambda rows: collator(rows) | {"extra": torch.zeros(1)},
+        "remove_unused_columns": False,
+    }
+    trainer_for("SFT", rows, model, max_tokens_per_pass="auto", **options).train()
+    assert "its `extra` cannot be divided among its rows" in caplog.text
 
 
 def test_the_command_line():

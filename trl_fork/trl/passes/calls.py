@@ -21,7 +21,7 @@ from .cutting import Cutter
 
 
 _PER_TOKEN = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1", "label_mask")
-_OF_WHOLE_BATCH = ("output_router_logits", "output_hidden_states", "output_attentions")
+_OF_WHOLE_BATCH = ("output_router_logits", "output_hidden_states", "output_attentions", "score_ids", "shift_labels")
 
 
 class CannotSplit(Exception):
@@ -119,8 +119,8 @@ def _media_of(inputs: dict[str, Any], config: Any) -> list[Item]:
     owned = {name for item in items for name in item.parts}
     for name, value in inputs.items():
         is_per_token = isinstance(value, Tensor) and value.shape[:2] == ids.shape and name not in MEDIA
-        is_setting = not isinstance(value, Tensor | list) and not (name in _OF_WHOLE_BATCH and value)
-        if not (name in owned or is_per_token or is_setting):
+        is_known = name in owned or is_per_token or not isinstance(value, Tensor | list)
+        if not is_known or (name in _OF_WHOLE_BATCH and value is not False):
             raise CannotSplit(f"its `{name}` cannot be divided among its rows")
     return items
 

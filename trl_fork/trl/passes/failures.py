@@ -7,11 +7,12 @@ import numpy as np
 import pyarrow.compute as pc
 from datasets import Dataset
 
+from ..media import MEDIA_COLUMNS
 from .running import RowTooLong
 
 
 _ANSWERS = ("input_ids", "chosen_ids", "rejected_ids", "completion_ids")
-_TEXTS = ("prompt", "completion", "chosen", "rejected", "messages", "text", "images", "videos")
+_TEXTS = ("prompt", "completion", "chosen", "rejected", "messages", "text", *MEDIA_COLUMNS)
 _SMALLER_MODEL = "Train a LoRA, load the model in 4 bits, or shard it with ZeRO-3 or FSDP."
 _USEFUL_LENGTH = 8
 
@@ -19,7 +20,8 @@ _USEFUL_LENGTH = 8
 def longest_row(dataset: Dataset) -> int:
     """Return the number of the row with the most tokens or, if the rows are not tokenized ahead, the most bytes."""
     names = [name for name in ("prompt_ids", *_ANSWERS) if name in dataset.column_names]
-    tables = dataset.select_columns(names or list(set(_TEXTS) & set(dataset.column_names))).with_format("arrow")
+    texts = [name for name in _TEXTS if name in dataset.column_names]
+    tables = dataset.select_columns(names or texts or dataset.column_names).with_format("arrow")
     sizes = []
     for table in tables.iter(1000 if names else 64):
         if names:

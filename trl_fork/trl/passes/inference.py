@@ -90,7 +90,9 @@ class Inference:
         """Raise `error`, unless it is a lack of memory that smaller parts may mend."""
         if not is_out_of_memory(error):
             raise error
-        if rows == 1:
+        if self.in_lockstep:
+            error.add_note("With sharded weights, a batch cannot be run again. Set or lower `max_tokens_per_pass`.")
+        elif rows == 1:
             error.add_note(f"A row of {length:,} tokens does not fit even alone and without gradients. Shorten it.")
         if rows == 1 or self.in_lockstep:
             raise error

@@ -18,8 +18,10 @@ from ...passes.failures import longest_row, too_long, what_to_lower
 from ...passes.inference import inference_of
 from ...passes.running import Passes, RowTooLong
 from ...prefix_sharing.parts import plain
-from ...prefix_sharing.planning import packable
 from ..isolation import forked_rng
+
+
+_FOR_THE_LOSS = ("label", "shift_labels", "completion_mask", "margin", "ref_", "KL_")
 
 
 def _general_obstacle(trainer: Trainer, policy: Any) -> str | None:
@@ -67,7 +69,8 @@ def _longest_inputs(trainer: Trainer, probe: Probe, number: int) -> dict[str, Te
         prompt = row.get("input_ids") or tokenizer.encode(str(row.get("prompt", "")))
         return probe.text(len(prompt) + (new_tokens or 0))
     with forked_rng(trainer.args.device):
-        return packable(trainer.data_collator(list(trainer._remove_unused_columns(dataset))))
+        batch = trainer.data_collator(list(trainer._remove_unused_columns(dataset)))
+    return {name: value for name, value in batch.items() if not name.startswith(_FOR_THE_LOSS)}
 
 
 class Memory:
