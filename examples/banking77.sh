@@ -6,7 +6,7 @@ set -euo pipefail
 MODEL=${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
 CONFIG=${CONFIG:-examples/banking77.yaml}
 PROCESSES=${PROCESSES:-1}
-STAGES=${STAGES-ppo dpo grpo} # each goes on from SFT, and the last is merged. `all_rows` trains on all 10,003 rows instead.
+STAGES=${STAGES-ppo dpo grpo} # each goes on from SFT, and the last is merged. `all_rows` is SFT on all 10,003 rows.
 DATA=${1:-out/banking77}
 
 if (($# == 0)); then
@@ -51,9 +51,8 @@ ppo() {
 }
 
 all_rows() {
-  trl sft "${training[@]}" --dataset_name "$DATA/train.csv" --model_name_or_path "$MODEL" "${lora[@]}" \
-    --learning_rate 1e-3 --warmup_steps 20 --num_train_epochs 2 --per_device_train_batch_size $((32 / PROCESSES)) \
-    --output_dir out/all_rows
+  trl sft "${training[@]}" --dataset_name "$DATA/train.csv" --model_name_or_path out/sft --learning_rate 1e-3 \
+    --warmup_steps 20 --num_train_epochs 1 --per_device_train_batch_size $((32 / PROCESSES)) --output_dir out/all_rows
 }
 
 score() { # a stage, on "held" or "test" rows, against SFT

@@ -5,7 +5,6 @@ import linecache
 import os
 import subprocess
 import sys
-import tempfile
 from collections import defaultdict
 from pathlib import Path
 
@@ -59,16 +58,18 @@ def lines_that_run():
     return {place: sorted(texts) for place, texts in lines.items() if "<" not in place}
 
 
-def test_the_list_is_complete():
+def trace(project, folder):
+    """In a new process, where nothing is cached, with the trl in `folder` or else the fork."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])}
+    subprocess.run([sys.executable, "-m", __name__, folder / "lines"], cwd=project.root, env=environment, check=True)
+    return json.loads((folder / "lines").read_text())
+
+
+def test_the_list_is_complete(tmp_path):
     project = Project()
-    with tempfile.TemporaryDirectory() as folder:
-        wheels.extract(wheels.fetch(project.pin().release), "trl", Path(folder))
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join([folder, os.environ.get("PYTHONPATH", "")])}
-        subprocess.run(
-            [sys.executable, "-m", __name__, f"{folder}/lines"], cwd=project.root, env=environment, check=True
-        )
-        stock = json.loads(Path(folder, "lines").read_text())
-    ours = lines_that_run()
+    ours = trace(project, tmp_path)
+    wheels.extract(wheels.fetch(project.pin().release), "trl", tmp_path)
+    stock = trace(project, tmp_path)
     replaced = {line.strip() for patch in project.patches() for line in patch.lines("-")}
     passed_over = {place for place, lines in stock.items() if set(lines) - set(ours.get(place, ())) - replaced}
     named = [StandIn.parse(text) for patch in project.patches() for text in patch.message.values("Stands-In")]

@@ -181,7 +181,7 @@ def test_a_step_that_cannot_be_cut_runs_as_it_is(caplog):
 
 def test_a_model_that_cannot_share_is_still_split(caplog):
     rows = [{"input_ids": list(range(20, 20 + length))} for length in (5, 30, 6, 7, 28, 8)]
-    model = checkpoint("lfm2", layer_types=["conv", "full_attention"])
+    model = checkpoint("lfm2", layer_types=("conv", "full_attention"))
     default = trainer_for("SFT", rows, model, max_steps=1)
     trainer, shapes = trainer_for("SFT", rows, model, max_steps=1, max_tokens_per_pass=40), []
     trainer.model.model.embed_tokens.register_forward_pre_hook(lambda module, args: shapes.append(args[0].shape))

@@ -6,8 +6,8 @@ from tests.trainers import build
 @pytest.mark.parametrize(
     "prompts, options, flags",
     [
-        ("aaaaaaaa", {}, "--max_tokens_per_pass 4096 computes"),
-        ("abcdefgh" * 4, {}, "--max_tokens_per_pass 4096 --group_by_prefix"),
+        ("aaaaaaaa", {}, "--max_tokens_per_pass auto computes"),
+        ("abcdefgh" * 4, {}, "--max_tokens_per_pass auto --group_by_prefix"),
         ("abcdefgh", {}, None),
         ("aaaaaaaa", {"max_tokens_per_pass": 512}, None),
     ],
