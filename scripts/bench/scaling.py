@@ -21,6 +21,7 @@ from trl.data_files import load_data_file
 from trl.mixing.mixture import Mixture, mix
 from trl.mixing.sources import Entry, Loading
 from trl.rows import Reader, Task, read
+from trl.trainer.hooks.labels import _watch
 
 from .harness import SMOLLM, arguments, print_row, sampled_memory, timed
 
@@ -63,7 +64,7 @@ def labels(folder: Path) -> None:
         converting, converting_memory, _ = _measured(partial(read, alpaca, "sft"))
         args = SFTConfig(**arguments())
         preparing, trainer = timed(partial(SFTTrainer, model, args, None, dataset, None, tokenizer))
-        sampling, _ = timed(trainer._watch_labels)
+        sampling, _ = timed(partial(_watch, trainer))
         checking, checking_memory, report = _measured(trainer.check_labels)
         if report.findings or report.rows != count:
             raise SystemExit(str(report))

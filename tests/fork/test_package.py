@@ -81,3 +81,8 @@ def test_the_suite_refuses_a_stock_trl(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     result = subprocess.run(command, cwd=PROJECT.root, env=environment, capture_output=True, text=True)
     assert result.returncode and "is a stock trl" in result.stderr
+
+
+def test_the_series_replaces_few_of_upstreams_lines():
+    changes = PROJECT.vendor.run("diff", "--numstat", "base", "HEAD").splitlines()
+    assert 0 < sum(int(line.split()[1]) for line in changes if "experimental/ppo" not in line) < 150

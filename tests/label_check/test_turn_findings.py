@@ -25,3 +25,11 @@ def test_the_report_gives_the_share():
     # One token a byte: "user\nQ?", its end and line break; the answer's header; "A.", its end and line break
     assert report.others_share == pytest.approx((9 + 11) / (9 + 11 + 4))
     assert "83.3% are not the assistant's" in str(report)
+
+
+def test_a_large_dataset_has_its_share_from_a_sample_and_its_findings_from_every_row():
+    long, short = ({"messages": user("Q" * length) + assistant("A.")} for length in (42, 2))
+    report = build("sft", [long, short] * 750 + [AGENT]).check_labels()
+    assert report.others_share == pytest.approx((60 + 20) / (64 + 24), abs=0.01)
+    assert [(finding.code, finding.rows) for finding in report.findings] == [("others_trained", [1500])]
+    assert "from about 500 random rows" in str(report)

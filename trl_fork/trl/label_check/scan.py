@@ -1,6 +1,7 @@
 """Apply the rules to rows as the collator makes them, and add up the report."""
 
 import copy
+import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -13,7 +14,7 @@ from tqdm.auto import tqdm
 from ..rows import Task
 from ..rows.prepared import Mode, Prepared
 from ..rows.reading.layouts import READ_FROM
-from ..rows.screen import BAD, Verdict, verdict_of
+from ..rows.screen import BAD, VERDICT, Verdict, verdict_of
 from .classes import ClassColumns
 from .codes import CODES, Fault
 from .collation import Sequence, collate, collate_each
@@ -29,6 +30,7 @@ from .turn_rules import TurnRules
 
 
 _EXCERPT = 12  # tokens on each side
+_COUNTED_ROWS = 500  # about how many the share of the other turns is measured on
 _LOST = " Of the checked tokens, the share that is cut off is"
 _FOR_DOCUMENTS = "To train whole documents, set `packing=True` and `packing_strategy='bfd_split'`."
 
@@ -64,6 +66,7 @@ class Scan:
         self.tokens = self.trained_tokens = self.lost_tokens = self.kept = 0
         self.samples: list[Sample] = []
         self.first_rows: list[Sequences] = []
+        self.counted_share, self.rng = 0.0, random.Random(0)
 
     def _record(self, number: int, fault: Fault, ids: Any) -> None:
         if fault.code not in self.findings:
@@ -177,9 +180,13 @@ class Scan:
     def _inspect_turns(self, row: Row, ids: Any) -> None:
         subject, layout = self.subject, self.prepared.layout
         is_rendered = subject.task is Task.SFT and subject.is_builtin and layout is not None and layout.is_chat
-        if is_rendered and not subject.trains_each_turn and (example := self.text_rules.example(row.whole)):
-            for fault in self.turn_rules(example, row.whole.get(READ_FROM)):
-                self._record(row.number, fault, ids)
+        if not is_rendered or subject.trains_each_turn or not (example := self.text_rules.example(row.whole)):
+            return
+        is_prompt_kept = VERDICT in row.whole and "prompt" not in verdict_of(row.whole)
+        for fault in self.turn_rules(example, row.whole.get(READ_FROM), is_prompt_kept):
+            self._record(row.number, fault, ids)
+        if self.rng.random() < self.counted_share:
+            self.turn_rules.count(example)
 
     def inspect(self, row: Row, sequences: list[Sequence]) -> None:
         ids = self._whole_ids(row, sequences)
@@ -260,6 +267,7 @@ class Scan:
         """Check the whole dataset, or as much of it as `check_labels_max_rows` allows."""
         rows = Rows(self.prepared, self.subject, self.args.check_labels_max_rows)
         total = None if is_stream(rows.source) else rows.total
+        self.counted_share = _COUNTED_ROWS / total if total else 1
         progress = tqdm(iter(rows), f"Checking {self.name} labels", total, delay=2, disable=not show_progress)
         # trl's own collators treat a row of tokens the same in any batch, and are quickest at about this size
         is_any_size = self.subject.is_builtin and self.prepared.mode is Mode.TOKENIZED
@@ -272,6 +280,8 @@ class Scan:
             cause = "as in every other, nothing is left. Raise `max_length`." if dropped else "there is none."
             self._record(0, Fault("no_trained_tokens", cause, text=dropped.excerpt if dropped else " "), [])
             self.findings["no_trained_tokens"].rows = list(dropped.rows) if dropped else []
+        if self.counted_share < 1 and self.turn_rules.others:
+            rows.notes.append(f"The share that is not the assistant's is from about {_COUNTED_ROWS} random rows.")
         if self.name == "train":
             rows.notes += sharing_notes(self.first_rows, self.args)
         return self._report(rows)

@@ -23,7 +23,7 @@ from ..rows.prepared import Mode, Prepared
 from ..rows.reading.storage import is_readable
 from .codes import CODES
 from .collation import by_row, sequences_of
-from .report import Finding
+from .findings import Findings
 from .scan import Scan, batches
 from .sources import Row, follow, read
 from .subject import Subject
@@ -39,13 +39,12 @@ _KEYS = ("input_ids", "chosen_ids", "messages", "prompt", "chosen")
 class Watch:
     """Checks some rows of one dataset within `seconds`, and warns once of each finding."""
 
-    def __init__(self, subject: Subject, name: str, prepared: Prepared, seconds: float) -> None:
+    def __init__(self, subject: Subject, name: str, prepared: Prepared, seconds: float, findings: Findings) -> None:
         self.subject, self.name, self.prepared, self.seconds = subject, name, prepared, seconds
-        self.scan = Scan(subject, name, prepared)
-        self.warned = set(subject.args.accept_label_findings or ())
-        if prepared.mode is Mode.BATCHWISE or (prepared.mode is Mode.TOKENIZED and subject.task is not Task.SFT):
-            self.warned |= {"rows_dropped", "identical_answers"}  # screening has named all such rows
-        self.findings: list[Finding] = []  # those that were warned of
+        self.scan, self.findings = Scan(subject, name, prepared), findings
+        has_pairs = prepared.mode is Mode.TOKENIZED and subject.task is not Task.SFT
+        is_screened = prepared.mode is Mode.BATCHWISE or has_pairs
+        self.known_codes = ("rows_dropped", "identical_answers") if is_screened else ()  # screening warned of these
         self.watched: list[Mapping[str, Any]] = []
 
     @contextmanager
@@ -77,16 +76,15 @@ class Watch:
 
     def _warn(self, scan: Scan) -> None:
         for finding in scan.found():
-            if finding.code in self.warned:
+            if finding.accepted or finding.code in self.known_codes or self.findings.has(finding.code, self.name):
                 continue
-            self.warned.add(finding.code)
-            self.findings.append(finding)
             number = finding.rows[0] if scan is self.scan else self._number_of(self.watched[finding.rows[0]])
             row = "one of the first batches" if number is None else f"row {number}"
-            warn(
+            self.findings.add(
+                finding,
                 f"{finding.code} in {finding.count:,} of {scan.lengths.total():,} checked rows of the {self.name} "
                 f"dataset: {CODES[finding.code][1]} In {row}, {scan.causes[finding.code]} "
-                f"(`check_labels()` shows more; `accept_label_findings` silences this.)"
+                "`check_labels()` shows more.",
             )
 
     def start(self) -> None:

@@ -12,6 +12,7 @@ from transformers import Trainer, TrainerCallback
 from ..escaping import warn
 from ..label_check import Finding
 from ..label_check.codes import Fault
+from ..label_check.findings import Findings
 from .harm import RolloutHistory, falling_answers, worse_than_best
 from .weights import WeightSample
 
@@ -57,21 +58,14 @@ class RunWatch(TrainerCallback):
         self, trainer: Trainer, first_findings: Callable[[], list[Finding]], last_rollout: Callable[[], Rollout | None]
     ) -> None:
         self.trainer, self.first_findings, self.last_rollout = trainer, first_findings, last_rollout
-        self.findings: list[Finding] = []
+        self.findings = Findings()
         self.is_on = False
         self.scale = 1.0  # of fp16's loss
-
-    def _report(self, finding: Finding) -> None:
-        if any((known.code, known.dataset) == (finding.code, finding.dataset) for known in self.findings):
-            return
-        self.findings.append(finding)
-        if not finding.accepted:
-            warn(f"{_line(finding)} (`accept_label_findings` silences this.)")
 
     def _check(self, check: Callable[[], Iterator[Fault]]) -> None:
         try:
             for fault in check() if self.is_on else ():
-                self._report(Finding.of(fault, None, "train", self.trainer.args))
+                self.findings.add(Finding.of(fault, None, "train", self.trainer.args))
         except Exception as error:  # a check must not end the run
             self.is_on = False
             warn(f"The check of the run stopped early: {type(error).__name__}: {error}")
@@ -102,7 +96,7 @@ class RunWatch(TrainerCallback):
         self.sampled = 0, 0  # tokens and episodes, which grow only with a new rollout
         self.streaks: Counter[str] = Counter()
         for finding in self.first_findings():
-            self._report(finding)
+            self.findings.add(finding)
         yield from ()
 
     def _not_finite(self) -> Iterator[Fault]:
@@ -115,7 +109,7 @@ class RunWatch(TrainerCallback):
 
     def _not_moving(self) -> Iterator[Fault]:
         moved = self.weights.moved()
-        if not moved or any(finding.code in ("no_signal", "not_finite") for finding in self.findings):
+        if not moved or self.findings.has("no_signal") or self.findings.has("not_finite"):
             return
         state = getattr(self.trainer.optimizer, "state", {})
         has_remainders = any(
@@ -219,7 +213,7 @@ class RunWatch(TrainerCallback):
             yield from self._not_moving()
 
     def on_train_begin(self, *args: object, **kwargs: object) -> None:
-        self.findings = []
+        self.findings = Findings()
         self.is_on = self.trainer.args.check_dataset_labels is not False and self.trainer.is_world_process_zero()
         self._check(self._begin)
 
@@ -238,15 +232,8 @@ class RunWatch(TrainerCallback):
     def on_train_end(self, *args: object, **kwargs: object) -> None:
         self._check(self._end)
         self.is_on = False
-        for finding in self.findings:
-            if not finding.accepted:
-                warn(f"Training has ended with the finding {_line(finding)}")
+        self.findings.repeat()
 
 
 def _masks_unfinished(args: object) -> bool:
     return getattr(args, "mask_truncated_completions", False)
-
-
-def _line(finding: Finding) -> str:
-    where = f"{finding.summary()} of the {finding.dataset} dataset" if finding.rows else finding.code
-    return f"{where}: {finding.message}"

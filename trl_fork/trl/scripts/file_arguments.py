@@ -4,9 +4,9 @@ import argparse
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -127,6 +127,20 @@ class FileParser(TrlParser):
             options.save_strategy = options.eval_strategy
             options.save_steps = options.eval_steps or options.logging_steps
         return options, rest
+
+
+def with_data_options(make_parser: Callable[..., TrlParser]) -> Callable[..., TrlParser]:
+    """Decorate a training script's `make_parser`, so that it returns a `FileParser` with our data options."""
+
+    @wraps(make_parser)
+    def make(subparsers: Any = None, prog: str | None = None) -> TrlParser:
+        parser = make_parser(subparsers, prog)
+        if subparsers is not None:
+            return parser
+        groups = [FileScriptArguments if group is ScriptArguments else group for group in parser.dataclass_types]
+        return FileParser(groups, prog=prog)
+
+    return make
 
 
 def _is_file(name: str | None) -> bool:

@@ -56,7 +56,7 @@ def _findings(trainer: Trainer) -> list[Finding]:
     rows, labels = getattr(trainer, "_trl_rows", None), getattr(trainer, "_trl_labels", None)
     for prepared in rows.preparations if rows else ():
         findings += reading_findings(prepared, stored_verdicts(prepared.whole), prepared.name, trainer.args)
-    findings += [finding for found in (labels.findings if labels else ()) for finding in found]
+    findings += labels.findings.items if labels else []
     findings += trainer.run_findings
     return [finding for finding in findings if not finding.accepted]
 

@@ -10,8 +10,8 @@ from accelerate.utils import broadcast_object_list
 from datasets import Dataset, IterableDataset
 from torch.utils.data import DataLoader
 
-from ...escaping import escape
-from ...label_check import Finding, LabelCheckError, LabelReport
+from ...label_check import LabelCheckError, LabelReport
+from ...label_check.findings import Findings, refusal
 from ...label_check.overlap import overlap
 from ...label_check.rendering import show
 from ...label_check.scan import Scan
@@ -29,9 +29,9 @@ _MEDIA_ATTRIBUTES = [f"{kind}_token_{name}" for kind in ("image", "video", "audi
 
 @dataclass
 class LabelState:
-    """`findings` has those of each dataset in the last `train()`. `watch` waits for the user's collator to be called."""
+    """`findings` are those of the last `train()`. `watch` waits for the user's collator to be called."""
 
-    findings: list[list[Finding]] = field(default_factory=list)
+    findings: Findings = field(default_factory=Findings)
     watch: Watch | None = None
 
 
@@ -91,16 +91,12 @@ def _enforce(trainer: Any) -> LabelState:
     if trainer.is_world_process_zero():
         try:
             reports = trainer.show_labels()
-            errors = [finding for report in reports for finding in report.errors]
-            lines = [escape(f"- {item.dataset} dataset: {item.summary()}. {item.message}") for item in errors]
-            if errors:
-                accept = f"accept_label_findings={list(dict.fromkeys(item.code for item in errors))}"
-                message = ["\n".join(["The label check found errors:", *lines, f"To train anyway, set {accept}."])]
+            message = [refusal(reports)]
         except Exception as error:  # the other processes are waiting to hear
             message, cause = [f"The label check could not finish: {error}"], error
     if broadcast_object_list(message)[0]:
         raise LabelCheckError(message[0]) from cause
-    return LabelState([report.findings for report in reports])
+    return LabelState(Findings([finding for report in reports for finding in report.findings]))
 
 
 def _watch(trainer: Any) -> LabelState:
@@ -108,9 +104,8 @@ def _watch(trainer: Any) -> LabelState:
     for name, final in datasets.items():
         prepared = _preparation(trainer, name, final)
         share = 1 if len(datasets) == 1 else 0.7 if name == "train" else 0.3 / (len(datasets) - 1)
-        watch = Watch(_subject(trainer, prepared.renderer), name, prepared, _SECONDS * share)
+        watch = Watch(_subject(trainer, prepared.renderer), name, prepared, _SECONDS * share, state.findings)
         watch.start()
-        state.findings.append(watch.findings)
         if name == "train" and not watch.subject.is_builtin:
             state.watch = watch
     return state

@@ -32,7 +32,7 @@ class RunHooks(Trainer):
     @property
     def run_findings(self) -> list[Finding]:
         """What was found in the last `train()`, on the main process, apart from the label check's findings."""
-        return self._trl_watch.findings
+        return self._trl_watch.findings.items
 
     def _trl_first_findings(self) -> list[Finding]:
         model: Any = getattr(self, "policy_model", self.model)
