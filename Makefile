@@ -1,8 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+WORKERS ?= 2
+PARALLEL := --numprocesses $(WORKERS) --dist worksteal
+QUICK := rows label_check data_files generation_eval media/test_dpo_media.py prefix_sharing/test_dpo_prefix_sharing.py \
+	ppo/test_ppo_optimization.py
 
-.PHONY: venv demo test lint gpu
+.PHONY: venv demo test test-quick test-upstream lint gpu
 
 venv: $(VENV)/.installed
 
@@ -18,7 +22,14 @@ demo: venv | trl_fork/vendor
 	$(BIN)/python examples/demo.py
 
 test: venv | trl_fork/vendor
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PARALLEL)
+
+test-quick: venv | trl_fork/vendor
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PARALLEL) $(addprefix tests/,$(QUICK))
+
+# TRL is a clone of trl. ONLY may name some of its test files.
+test-upstream: venv | trl_fork/vendor
+	OMP_NUM_THREADS=1 $(BIN)/python -m scripts.upstream_tests $(or $(TRL),$(error Set TRL to a clone of trl)) $(PARALLEL) $(ONLY)
 
 lint: venv | trl_fork/vendor
 	$(BIN)/python -m ruff check .
