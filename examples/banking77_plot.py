@@ -14,7 +14,9 @@ def main(out: Path = Path("out")) -> None:
     axes.plot(names, [100 * entry["eval_exact_match"] for entry in log], "o-")
     for stage in ("dpo", "grpo", "ppo"):
         if (path := out / stage / "held/metrics.json").is_file():
-            axes.plot([f"SFT, then\n{stage.upper()}"], [100 * json.loads(path.read_text())["metrics"]["exact_match"]], "o")
+            axes.plot(
+                [f"SFT, then\n{stage.upper()}"], [100 * json.loads(path.read_text())["metrics"]["exact_match"]], "o"
+            )
     for line in axes.lines:
         for name, value in zip(*line.get_data(), strict=True):
             axes.annotate(f"{value:.1f}", (name, value), xytext=(0, 6), textcoords="offset points", ha="center")

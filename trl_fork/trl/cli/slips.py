@@ -1,4 +1,4 @@
-"""Find the slips in a training command, before anything is launched."""
+"""Find the mistakes in a training command, before anything is launched."""
 
 import difflib
 import logging

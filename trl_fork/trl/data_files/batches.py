@@ -18,7 +18,7 @@ from .documents import FORMATS, read_document
 from .records import read_json, read_parquet
 from .schema import depth_of
 from .sheets import read_workbook
-from .source import MAX_COLUMNS, MAX_DEPTH, Record, Source, format_of
+from .source import MAX_COLUMNS, MAX_DEPTH, DataFile, Record, format_of
 from .tables import read_table
 from .values import LOOKS_LIKE_TURNS, clean, is_clean, plain
 
@@ -28,7 +28,7 @@ READERS |= {"csv": read_table, "tsv": read_table, "xlsx": read_workbook} | dict.
 _BATCH_ROWS, _BATCH_SIZE = 1000, 2**21
 
 
-def _transformed(source: Source, columns: Columns) -> Iterator[Record]:
+def _transformed(source: DataFile, columns: Columns) -> Iterator[Record]:
     for line, row, size in READERS[format_of(source.path)](source, columns):
         try:
             if (result := transformed(columns.transform, plain(row))) is not None:
@@ -37,7 +37,7 @@ def _transformed(source: Source, columns: Columns) -> Iterator[Record]:
             source.bad[line] = str(error)
 
 
-def chunks(source: Source, columns: Columns) -> Iterator[list[Record]]:
+def chunks(source: DataFile, columns: Columns) -> Iterator[list[Record]]:
     chunk, size = [], 0
     try:
         for record in (_transformed if columns.transform else READERS[format_of(source.path)])(source, columns):
@@ -70,7 +70,7 @@ class Batches:
     is_text: dict[str, bool] = field(default_factory=dict)
     holds_turns: set[str] = field(default_factory=set)
 
-    def _start(self, source: Source, line: int, row: dict[str, Any]) -> None:
+    def _start(self, source: DataFile, line: int, row: dict[str, Any]) -> None:
         self.layout = self.columns.layout(row) or ()
         if not self.layout:
             raise source.error(line, self.columns.mismatch(list(row)))
@@ -84,7 +84,7 @@ class Batches:
                 elif is_list and self.roles[name] not in CHATS:
                     source.note(f"`{name}` looks like messages, but is read as plain text. Give them as a list.")
 
-    def _learn(self, source: Source, line: int, row: dict[str, Any]) -> str | None:
+    def _learn(self, source: DataFile, line: int, row: dict[str, Any]) -> str | None:
         """Take in a set of keys that no row has had, and return what is wrong with it."""
         self.names |= {key: self.columns.final_name(key, self.layout) for key in row if key not in self.names}
         if len(self.names) > MAX_COLUMNS:
@@ -100,7 +100,7 @@ class Batches:
         self.roles = self.columns.roles(dict.fromkeys(self.names.values()))
         return None
 
-    def _is_left_out(self, source: Source, name: str, values: list[Any]) -> bool:
+    def _is_left_out(self, source: DataFile, name: str, values: list[Any]) -> bool:
         """Whether the trainer would act on a column that is not trained on."""
         role = self.roles.get(name)
         if self.columns.reader.task is not Task.SFT or role in self.layout or self.layout == ("input_ids",):
@@ -111,7 +111,7 @@ class Batches:
             source.note(f"{' and '.join(self.layout)} is trained on, so the column `{name}` is left out.")
         return is_class or is_rival or role == "prompt"
 
-    def _cleaned(self, source: Source, name: str, lines: list[int], batch: dict[str, list[Any]]) -> list[Any]:
+    def _cleaned(self, source: DataFile, name: str, lines: list[int], batch: dict[str, list[Any]]) -> list[Any]:
         role, values = self.roles.get(name), batch[name]
         is_required, holds_turns = role in self.layout, name in self.holds_turns
         is_quick = not holds_turns and is_clean(role, values, is_required)
@@ -139,7 +139,7 @@ class Batches:
                 source.bad.setdefault(line, f"`{name}` is text in some rows and messages in others. Use one form.")
         return result
 
-    def _batch(self, source: Source, chunk: list[Record], seen: dict[tuple[str, ...], Any]) -> dict[str, list[Any]]:
+    def _batch(self, source: DataFile, chunk: list[Record], seen: dict[tuple[str, ...], Any]) -> dict[str, list[Any]]:
         if not self.layout:
             self._start(source, *typical(chunk, self.columns)[:2])
         lines, rows = [], []
@@ -171,7 +171,7 @@ class Batches:
         source.good += sum(is_good)
         return {name: list(compress(values, is_good)) for name, values in cleaned.items()} if any(is_good) else {}
 
-    def read(self, sources: list[Source]) -> Iterator[dict[str, list[Any]]]:
+    def read(self, sources: list[DataFile]) -> Iterator[dict[str, list[Any]]]:
         for source in sources:
             seen: dict[tuple[str, ...], Any] = {}
             source.good = 0

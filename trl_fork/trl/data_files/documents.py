@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from .columns import Columns
-from .source import MAX_ROW, Record, Source
+from .source import MAX_ROW, DataFile, Record
 
 
 FORMATS = ("txt", "md")
 _CHUNK = 2**20
 
 
-def read_document(source: Source, columns: Columns) -> Iterator[Record]:
+def read_document(source: DataFile, columns: Columns) -> Iterator[Record]:
     text = ""
     for chunk in source.read_text(_CHUNK):
         text += chunk

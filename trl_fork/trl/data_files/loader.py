@@ -23,7 +23,7 @@ from ..rows.reading.storage import note_warnings
 from .batches import READERS, Batches
 from .columns import Columns
 from .schema import Shape, features_for, stored, widen
-from .source import DataFileError, Source, format_of
+from .source import DataFile, DataFileError, format_of
 
 
 def paths_of(name: str | os.PathLike[str]) -> list[Path]:
@@ -52,7 +52,7 @@ def _widened(shapes: dict[str, Shape], batch: dict[str, list[Any]]) -> dict[str,
 
 
 def _write(
-    sources: list[Source], columns: Columns, shapes: dict[str, Shape], file: Any, skips: bool
+    sources: list[DataFile], columns: Columns, shapes: dict[str, Shape], file: Any, skips: bool
 ) -> dict[str, Shape]:
     """
     Check every row, and return the shapes that fit them all.
@@ -78,7 +78,7 @@ def _write(
     return shapes
 
 
-def _cached(sources: list[Source], columns: Columns, skips: bool) -> Dataset:
+def _cached(sources: list[DataFile], columns: Columns, skips: bool) -> Dataset:
     """The cache is keyed on the rows themselves. Until all are there, the file has no name, so a kill leaves nothing."""
     folder = Path(datasets.config.HF_DATASETS_CACHE, "trl_data_files")
     folder.mkdir(parents=True, exist_ok=True)
@@ -96,15 +96,15 @@ def _cached(sources: list[Source], columns: Columns, skips: bool) -> Dataset:
     return Dataset(MemoryMappedTable.from_file(str(path)), split=datasets.Split.TRAIN, fingerprint=key)
 
 
-def _generate(sources: tuple[Source, ...], columns: Columns, shapes: dict[str, Shape]) -> Iterator[dict[str, Any]]:
+def _generate(sources: tuple[DataFile, ...], columns: Columns, shapes: dict[str, Shape]) -> Iterator[dict[str, Any]]:
     for batch in Batches(columns).read(copy.deepcopy(list(sources))):
         yield from (dict(zip(shapes, row, strict=True)) for row in zip(*_stored(batch, shapes).values(), strict=True))
 
 
-def _streamed(sources: list[Source], columns: Columns, skips: bool) -> IterableDataset:
+def _streamed(sources: list[DataFile], columns: Columns, skips: bool) -> IterableDataset:
     shapes = _write(sources, columns, {}, None, skips)
     # A tuple, since `datasets` would deal the items of a list out to the workers
-    files = tuple(Source(item.path.absolute(), item.encoding) for item in sources)
+    files = tuple(DataFile(item.path.absolute(), item.encoding) for item in sources)
     kwargs = {"sources": files, "columns": columns, "shapes": shapes}
     return IterableDataset.from_generator(_generate, features=features_for(shapes), gen_kwargs=kwargs)
 
@@ -147,9 +147,9 @@ def load_data_file(
         [`DataFileError`]: With the file, the line, and what was expected there.
     """
     known = Columns(Reader(Task(task), columns, text_field), transform)
-    sources = [Source(item, encoding) for item in (path if isinstance(path, list) else paths_of(path))]
+    sources = [DataFile(item, encoding) for item in (path if isinstance(path, list) else paths_of(path))]
     if not sources:
-        raise Source(Path(str(path))).error(None, f"there is no such file (the working folder is {Path.cwd()}).")
+        raise DataFile(Path(str(path))).error(None, f"there is no such file (the working folder is {Path.cwd()}).")
     for source in sources:
         if format_of(source.path) not in READERS:
             raise source.error(

@@ -14,7 +14,7 @@ from datasets import ClassLabel, Dataset, DatasetInfo, Features
 from ..media import undecoded
 from ..rows.reading.layouts import CHATS, LABELS
 from .columns import Columns
-from .source import MAX_DEPTH, MAX_ROW, Record, Source, characters
+from .source import MAX_DEPTH, MAX_ROW, DataFile, Record, characters
 from .values import Number
 
 
@@ -40,7 +40,7 @@ _DECODER = json.JSONDecoder(
 )
 
 
-def _values(source: Source) -> Iterator[tuple[int, Any, int]]:
+def _values(source: DataFile) -> Iterator[tuple[int, Any, int]]:
     """Yield each value, whether the values are on lines of their own, indented, or in an array."""
     chunks = source.read_text(_CHUNK)
     text, position, line, open_array = next(chunks), 0, 1, 0
@@ -96,7 +96,7 @@ def _values(source: Source) -> Iterator[tuple[int, Any, int]]:
         line, position, limit = line + text.count("\n", position, end), end, MAX_ROW
 
 
-def _rows_inside(source: Source, value: Any, columns: Columns) -> list[Any] | None:
+def _rows_inside(source: DataFile, value: Any, columns: Columns) -> list[Any] | None:
     """The rows of an object that holds the whole table, if it is one."""
     if not isinstance(value, dict):
         return None
@@ -113,7 +113,7 @@ def _rows_inside(source: Source, value: Any, columns: Columns) -> list[Any] | No
     return lists[keys[0]]
 
 
-def read_json(source: Source, columns: Columns) -> Iterator[Record]:
+def read_json(source: DataFile, columns: Columns) -> Iterator[Record]:
     for count, (line, value, size) in enumerate(_values(source)):
         inside = None if count else _rows_inside(source, value, columns)
         for number, row in ((line, value),) if inside is None else enumerate(inside, 1):
@@ -134,7 +134,7 @@ def _features(schema: pa.Schema) -> Features:
     return undecoded(Dataset(features.arrow_schema.empty_table(), info=DatasetInfo(features=features))).features
 
 
-def read_parquet(source: Source, columns: Columns) -> Iterator[Record]:
+def read_parquet(source: DataFile, columns: Columns) -> Iterator[Record]:
     try:
         with pq.ParquetFile(source.path) as file:
             features, number = _features(file.schema_arrow), 0

@@ -10,7 +10,7 @@ from typing import Any
 import openpyxl
 
 from .columns import Columns
-from .source import MAX_COLUMNS, Record, Source
+from .source import MAX_COLUMNS, DataFile, Record
 from .tables import HEADER_SEARCH, Cells, find_header, rows_under
 
 
@@ -32,7 +32,7 @@ def _date(value: Any, code: str) -> str:
     return re.sub("am/pm|y+|m+|d+|h+|n+|s+", part, code)
 
 
-def _shown(source: Source, line: int, cell: Any) -> str:
+def _shown(source: DataFile, line: int, cell: Any) -> str:
     value = cell.value
     if cell.data_type == "e":
         source.note(f"row {line} shows the error {value}.")
@@ -52,7 +52,7 @@ def _shown(source: Source, line: int, cell: Any) -> str:
     return f"{value:.15g}" if isinstance(value, float) else str(value)
 
 
-def _records(source: Source, sheet: Any) -> Iterator[Cells]:
+def _records(source: DataFile, sheet: Any) -> Iterator[Cells]:
     sheet.reset_dimensions()  # some programs write wrong ones
     for line, row in enumerate(sheet.iter_rows(), 1):
         cells = [_shown(source, line, cell) for cell in row]
@@ -62,7 +62,7 @@ def _records(source: Source, sheet: Any) -> Iterator[Cells]:
             yield line, cells[:MAX_COLUMNS]
 
 
-def read_workbook(source: Source, columns: Columns) -> Iterator[Record]:
+def read_workbook(source: DataFile, columns: Columns) -> Iterator[Record]:
     with source.open("rb") as file:
         try:
             sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets

@@ -39,7 +39,7 @@ def format_of(path: Path) -> str:
 
 
 @dataclass
-class Source:
+class DataFile:
     """A file at `path`, its `encoding` once that is known, `notes` on what was guessed, and its `bad` rows by line."""
 
     path: Path

@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import Any
 
 from .columns import Columns
-from .source import MAX_COLUMNS, MAX_ROW, DataFileError, Record, Source, format_of
+from .source import MAX_COLUMNS, MAX_ROW, DataFile, DataFileError, Record, format_of
 
 
 Cells = tuple[int, list[str]]  # a record, with the line on which it starts
@@ -17,7 +17,7 @@ _BLANK = " \t\r\n\xa0\x1a"
 _SEPARATORS = ",;\t|"
 
 
-def _records(source: Source, **dialect: Any) -> Iterator[Cells]:
+def _records(source: DataFile, **dialect: Any) -> Iterator[Cells]:
     """Yield each record that is not blank."""
     line, size = 1, 0
 
@@ -59,7 +59,7 @@ def find_header(records: list[Cells], columns: Columns) -> Cells | None:
     return None
 
 
-def _separator_and_header(source: Source, columns: Columns) -> tuple[str, Cells]:
+def _separator_and_header(source: DataFile, columns: Columns) -> tuple[str, Cells]:
     samples: dict[str, list[Any]] = {}
     for separator in "\t" + _SEPARATORS if format_of(source.path) == "tsv" else _SEPARATORS:
         sample = samples[separator] = []
@@ -84,7 +84,7 @@ def _separator_and_header(source: Source, columns: Columns) -> tuple[str, Cells]
     return separator, found[separator]
 
 
-def _tab_quoting(source: Source, header_line: int, width: int) -> int:
+def _tab_quoting(source: DataFile, header_line: int, width: int) -> int:
     """Many programs write TSV with no quoting at all: one row on each line, and quotes as ordinary text."""
     lines, needless = 0, None
     for line, cells in _records(source, delimiter="\t", quoting=csv.QUOTE_NONE):
@@ -111,7 +111,7 @@ def _tab_quoting(source: Source, header_line: int, width: int) -> int:
     return csv.QUOTE_MINIMAL
 
 
-def rows_under(source: Source, columns: Columns, header: Cells, records: Iterable[Cells]) -> Iterator[Record]:
+def rows_under(source: DataFile, columns: Columns, header: Cells, records: Iterable[Cells]) -> Iterator[Record]:
     header_line, names = header[0], [cell.strip() for cell in header[1]]
     known = [columns.name(name) for name in names]
     if twice := [name for index, name in enumerate(known) if name and name in known[:index]]:
@@ -146,7 +146,7 @@ def rows_under(source: Source, columns: Columns, header: Cells, records: Iterabl
             yield line, row, sum(map(len, cells))
 
 
-def read_table(source: Source, columns: Columns) -> Iterator[Record]:
+def read_table(source: DataFile, columns: Columns) -> Iterator[Record]:
     separator, header = _separator_and_header(source, columns)
     dialect: dict[str, Any] = {"delimiter": separator}
     if separator == "\t":

@@ -12,7 +12,7 @@ from ..rows.reading.layouts import ANSWERS, CHATS, LABELS, QUESTIONS, SYSTEMS, U
 from ..rows.reading.services import usual_turns
 from ..rows.reading.turns import ROLES, has_calls
 from .columns import TOKEN_COLUMNS
-from .source import Source
+from .source import DataFile
 
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -61,7 +61,7 @@ def _exact(value: Any) -> Any:
     return value if is_exact else text
 
 
-def _resolve(source: Source, value: Any) -> Any:
+def _resolve(source: DataFile, value: Any) -> Any:
     """Make the relative paths in an image or video value absolute, and check that the files are there."""
     if isinstance(value, list):
         return [_resolve(source, item) for item in value]
@@ -78,7 +78,7 @@ def _resolve(source: Source, value: Any) -> Any:
     raise ValueError(f"there is no file {candidates[0][:300]!r}. Relative paths start at the data file's folder.")
 
 
-def _message(source: Source, name: str, original: Any) -> dict[str, Any]:
+def _message(source: DataFile, name: str, original: Any) -> dict[str, Any]:
     role, content = ("from", "value") if isinstance(original, dict) and "from" in original else ("role", "content")
     if not isinstance(original, dict) or not isinstance(original.get(role), str):
         raise ValueError(f'`{name}` must be a list of messages such as {{"role": "user", "content": "..."}}.')
@@ -129,7 +129,7 @@ def _parsed(name: str, cell: Any) -> Any:
         raise ValueError(f"`{name}` must hold JSON, but {cell[:60]!r} is not: {error}.") from error
 
 
-def _required(source: Source, name: str, role: str, value: Any) -> Any:
+def _required(source: DataFile, name: str, role: str, value: Any) -> Any:
     if role in TOKEN_COLUMNS:
         value = plain(value)
         if not isinstance(value, list) or not all(type(item) is int for item in value):
@@ -156,7 +156,7 @@ def _required(source: Source, name: str, role: str, value: Any) -> Any:
     raise ValueError(f"`{name}` must be {expected}, not {str(value)[:60]!r}.")
 
 
-def clean(source: Source, name: str, role: str | None, value: Any, is_required: bool, holds_turns: bool) -> Any:
+def clean(source: DataFile, name: str, role: str | None, value: Any, is_required: bool, holds_turns: bool) -> Any:
     """`role` is what the column `name` is read as, and `holds_turns` whether its cells are conversations in JSON."""
     is_listed = role in MEDIA_COLUMNS and isinstance(value, str) and re.match(r"""\s*(\[\s*["'\[\]]|$)""", value)
     if holds_turns or is_listed or role in _STRUCTURED:

@@ -32,7 +32,7 @@ def split_reasoning(text: str) -> tuple[str, str]:
 
 
 def _values(value: Any) -> Iterator[str]:
-    """The texts and whole numbers in a value. Templates spell the other types in ways of their own."""
+    """Yield the texts and integers in a nested value. Templates spell other types in their own ways."""
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _values(item)
@@ -64,7 +64,7 @@ def tool_names(tools: Any) -> list[str]:
 
 
 def _squeezed(text: str) -> str:
-    """Only the words, which survive a template's trimming and escaping and a tokenizer's normalizing."""
+    """Reduce a text to its words, which survive a template's escaping and a tokenizer's normalizing."""
     return " ".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", text).casefold()))
 
 

@@ -14,7 +14,7 @@ _CHAT: list[Message] = [{"role": role, "content": "?"} for role in ("user", "ass
 
 
 def special_tokens(renderer: Renderer) -> list[str]:
-    """Those that decoding leaves out, but for the placeholders of media."""
+    """Return the special tokens that decoding leaves out, except image and video placeholders."""
     added = renderer.tokenizer.added_tokens_decoder.items()
     return [token.content for number, token in added if token.special and number not in renderer.media_ids]
 

@@ -41,7 +41,9 @@ class Finding:
 
     @classmethod
     def of(cls, fault: Fault, row: int | None, dataset: str, args: Any) -> "Finding":
-        """A finding with no rows yet. `row` is the first that has `fault`, if it is a fault of rows."""
+        """
+        Make a finding with no rows yet. `row` is the first row that has the fault, or `None` if no row is at fault.
+        """
         severity, effect = CODES[fault.code]
         message = f"{effect} {fault.cause}" if row is None else f"{effect} In row {row}, {fault.cause}"
         accepted = fault.code in (args.accept_label_findings or ())

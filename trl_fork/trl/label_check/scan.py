@@ -22,7 +22,7 @@ from .reading import reading_findings
 from .rendering import Sample, folded, pieces_of
 from .report import Finding, LabelReport
 from .savings import SAMPLE, Sequences, sharing_notes
-from .sources import Row, Rows, is_stream, read, whole_ids
+from .sources import CheckedRow, RowSelection, is_stream, read, whole_ids
 from .subject import Subject
 from .text_rules import TextRules
 from .token_rules import TokenRules
@@ -42,7 +42,7 @@ def batches(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
 
 
 def _with_share(message: str, share: float) -> str:
-    """A stream's findings are added up again after each row."""
+    """Append the share of lost tokens to a message, in place of any share that it has already."""
     return f"{message.partition(_LOST)[0]}{_LOST} {share:.1%}."
 
 
@@ -85,7 +85,7 @@ class Scan:
             ids = sequence.ids.tolist()
             self.samples.append(Sample(ids, sequence.labels.tolist(), pieces_of(self.subject.tokenizer, ids)))
 
-    def _collate(self, rows: list[Row]) -> list[list[Sequence]]:
+    def _collate(self, rows: list[CheckedRow]) -> list[list[Sequence]]:
         try:
             return collate_each(self.subject, [row.final for row in rows]) if rows else []
         except Exception as error:
@@ -94,8 +94,8 @@ class Scan:
             numbers = f"row{'s' * (len(rows) > 1)} {', '.join(str(row.number) for row in rows)}"
             raise ValueError(f"The data collator fails on {numbers} of the {self.name} dataset: {error}") from error
 
-    def _uncollated(self, row: Row) -> Fault | None:
-        """The fault of a row that the collator never gets, or could not pad."""
+    def _uncollated(self, row: CheckedRow) -> Fault | None:
+        """Return the fault of a row that is dropped before the collator, or that the collator could not pad."""
         whole = row.whole
         if row.dropped is not None:
             return Fault(
@@ -120,7 +120,7 @@ class Scan:
             first,
         )
 
-    def _whole_ids(self, row: Row, sequences: list[Sequence]) -> list[Any]:
+    def _whole_ids(self, row: CheckedRow, sequences: list[Sequence]) -> list[Any]:
         """The tokens of each sequence as they were before truncation."""
         given, collated = whole_ids(row.whole, self.subject.task), [sequence.ids for sequence in sequences]
         if given is not None:
@@ -131,7 +131,7 @@ class Scan:
             return [sequence.ids for sequence in collate_each(replace(self.subject, collator=uncut), [row.final])[0]]
         return collated
 
-    def _truncation(self, row: Row, sequence: Sequence, length: int, lost_end: bool) -> Fault:
+    def _truncation(self, row: CheckedRow, sequence: Sequence, length: int, lost_end: bool) -> Fault:
         self.lost_tokens += length - len(sequence.ids)
         lost = "end" if lost_end else "start"
         if lost_end and not self.token_rules.ends_in_stop(sequence.ids.tolist()):
@@ -140,20 +140,20 @@ class Scan:
         remedy = _FOR_DOCUMENTS if self._is_document(row) else "Raise `max_length`."
         return Fault("truncated", f"{cause}, so it loses its {lost}. {remedy}", -lost_end)
 
-    def _is_document(self, row: Row) -> bool:
+    def _is_document(self, row: CheckedRow) -> bool:
         """Whether a row is running text, of which any part can be trained alone."""
         if self.subject.task is not Task.SFT or not isinstance(row.whole, Mapping):
             return False
         has_prompt = any(row.whole.get(name) is not None for name in ("prompt", "messages"))
         return not has_prompt and -100 not in row.whole.get("labels", ())[1:]
 
-    def _inspect_split(self, row: Row, ids: Any) -> None:
+    def _inspect_split(self, row: CheckedRow, ids: Any) -> None:
         is_split = self.prepared.is_packed and self.args.packing_strategy != "bfd" and len(ids) > self.args.max_length
         if is_split and not self._is_document(row):
             cause = f"there are {len(ids):,} tokens for max_length={self.args.max_length}. Raise it, or set `packing_strategy` to 'bfd'."
             self._record(row.number, Fault("answer_split", cause, self.args.max_length), ids)
 
-    def _inspect_tokens(self, row: Row, sequence: Sequence, length: int) -> None:
+    def _inspect_tokens(self, row: CheckedRow, sequence: Sequence, length: int) -> None:
         whole, final = (item if isinstance(item, Mapping) else {} for item in (row.whole, row.final))
         limit = self.args.max_length
         is_cut = len(sequence.ids) < length and (self.subject.is_builtin or len(sequence.ids) == limit)
@@ -169,7 +169,7 @@ class Scan:
             if fault.code == "eos_not_trained" and len(self.stop_positions) < 2 and sequence.labels[1:].min() >= 0:
                 self.stop_positions.update(filter(None, [self.token_rules.last_stop(sequence)]))
 
-    def _inspect_text(self, row: Row, ids: list[Any], sequences: list[Sequence]) -> None:
+    def _inspect_text(self, row: CheckedRow, ids: list[Any], sequences: list[Sequence]) -> None:
         arrays = [np.asarray(item, dtype=int) for item in ids]
         is_readable = not any(np.count_nonzero(array >> 31) for array in arrays)  # none is negative, or huge
         if not (is_readable and isinstance(row.whole, Mapping)):
@@ -177,7 +177,7 @@ class Scan:
         for fault in self.text_rules(row.whole, arrays, sequences):
             self._record(row.number, fault, ids[0])
 
-    def _inspect_turns(self, row: Row, ids: Any) -> None:
+    def _inspect_turns(self, row: CheckedRow, ids: Any) -> None:
         subject, layout = self.subject, self.prepared.layout
         is_rendered = subject.task is Task.SFT and subject.is_builtin and layout is not None and layout.is_chat
         if not is_rendered or subject.trains_each_turn or not (example := self.text_rules.example(row.whole)):
@@ -188,7 +188,7 @@ class Scan:
         if self.rng.random() < self.counted_share:
             self.turn_rules.count(example)
 
-    def inspect(self, row: Row, sequences: list[Sequence]) -> None:
+    def inspect(self, row: CheckedRow, sequences: list[Sequence]) -> None:
         ids = self._whole_ids(row, sequences)
         self.lengths[max(map(len, ids))] += 1
         self.kept += 1
@@ -205,7 +205,7 @@ class Scan:
             cause = "they do not differ within `max_length`. Remove the row, or raise `max_length`."
             self._record(row.number, Fault("identical_answers", cause), ids[0])
 
-    def add(self, rows: list[Row], collates: bool = True) -> None:
+    def add(self, rows: list[CheckedRow], collates: bool = True) -> None:
         """Check some rows. Without `collates`, only what shows before the collator is checked."""
         usable = []
         reads_text = self.subject.task is Task.SFT and self.prepared.is_own and self.subject.formatting_func is None
@@ -235,7 +235,7 @@ class Scan:
         for row, sequences in zip(usable, self._collate(usable), strict=True):
             self.inspect(row, sequences)
 
-    def _count_packed(self, rows: Rows) -> None:
+    def _count_packed(self, rows: RowSelection) -> None:
         """Take the totals and the sample from the packed rows, since packing moves and cuts the sequences."""
         rows.notes.append(
             "Packing is on: row numbers and lengths are those of your rows before packing, each checked on its own. "
@@ -265,7 +265,7 @@ class Scan:
 
     def run(self, show_progress: bool) -> LabelReport:
         """Check the whole dataset, or as much of it as `check_labels_max_rows` allows."""
-        rows = Rows(self.prepared, self.subject, self.args.check_labels_max_rows)
+        rows = RowSelection(self.prepared, self.subject, self.args.check_labels_max_rows)
         total = None if is_stream(rows.source) else rows.total
         self.counted_share = _COUNTED_ROWS / total if total else 1
         progress = tqdm(iter(rows), f"Checking {self.name} labels", total, delay=2, disable=not show_progress)
@@ -286,7 +286,7 @@ class Scan:
             rows.notes += sharing_notes(self.first_rows, self.args)
         return self._report(rows)
 
-    def _report(self, rows: Rows) -> LabelReport:
+    def _report(self, rows: RowSelection) -> LabelReport:
         count = self.lengths.total()
         lengths = sorted(length for length in self.lengths if length)  # a raw row that was dropped has none
         ranks = np.cumsum([self.lengths[length] for length in lengths])

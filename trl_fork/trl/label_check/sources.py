@@ -21,7 +21,7 @@ IMAGE_ROWS = 200
 _CHUNK = 256
 
 
-class Row(NamedTuple):
+class CheckedRow(NamedTuple):
     """`whole` is the row before truncation, and `final` what the collator gets. If that is `None`, it is `dropped`."""
 
     number: int
@@ -61,25 +61,25 @@ def whole_ids(row: Any, task: Task) -> list[list[int]] | None:
     return [prompt + list(row[key]) for key in ("chosen_ids", "rejected_ids")]
 
 
-def _truncated(number: int, row: dict[str, Any], subject: Subject, is_packed: bool) -> Row:
-    """What SFT's preparation does to one row."""
+def _truncated(number: int, row: dict[str, Any], subject: Subject, is_packed: bool) -> CheckedRow:
+    """Truncate one row as SFT's preparation does."""
     limit = subject.args.max_length
     if limit is None or (is_packed and subject.args.packing_strategy != "bfd"):
-        return Row(number, row, row)
+        return CheckedRow(number, row, row)
     kept = slice(-limit, None) if subject.keeps_end and not is_packed else slice(limit)
     final = row | {"input_ids": row["input_ids"][kept], "labels": row["labels"][kept]}
-    return Row(number, row, final if is_packed or any(label != -100 for label in final["labels"]) else None)
+    return CheckedRow(number, row, final if is_packed or any(label != -100 for label in final["labels"]) else None)
 
 
-def follow(number: int, row: Any, prepared: Prepared, subject: Subject) -> Row:
+def follow(number: int, row: Any, prepared: Prepared, subject: Subject) -> CheckedRow:
     """Find out what becomes of a row of `prepared.whole`."""
     dropped = verdict_of(row).get(DROPPED)
     if prepared.mode is Mode.TOKENIZED and subject.task is Task.SFT and not dropped:
         return _truncated(number, row, subject, prepared.is_packed)
-    return Row(number, row, None if dropped else row, dropped)
+    return CheckedRow(number, row, None if dropped else row, dropped)
 
 
-class Rows:
+class RowSelection:
     """The rows of one scan, in the user's order, and notes on what the scan covers."""
 
     def __init__(self, prepared: Prepared, subject: Subject, max_rows: int | None) -> None:
@@ -107,7 +107,7 @@ class Rows:
         self.partial = True
         self.notes.append(f"Partial scan: {text} Set `check_labels_max_rows` to read more.")
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[CheckedRow]:
         rows = read(self.source, self.indices)
         numbers = range(self.total) if self.indices is None else map(int, self.indices)
         for number, row in zip(numbers, rows, strict=False):

@@ -25,7 +25,7 @@ from .codes import CODES
 from .collation import by_row, sequences_of
 from .findings import Findings
 from .scan import Scan, batches
-from .sources import Row, follow, read
+from .sources import CheckedRow, follow, read
 from .subject import Subject
 
 
@@ -135,7 +135,7 @@ class Watch:
                 self.batch_scan = Scan(self.subject, self.name, self.prepared)
             each = by_row(sequences_of(batch, before, self.subject), len(before), self.subject)
             for row, sequences in zip(before, each or (), strict=False):
-                self.batch_scan.inspect(Row(len(self.watched), row, row), sequences)
+                self.batch_scan.inspect(CheckedRow(len(self.watched), row, row), sequences)
                 self.watched.append(row)
             self.seconds *= each is not None
             is_single = len(self.watched) < 4 and not self.prepared.is_own and len(rows) == 1

@@ -33,7 +33,7 @@ def _turned_on(model: PreTrainedModel) -> Iterator[None]:
 
 @contextmanager
 def checkpointing(model: nn.Module, is_on: bool | None) -> Iterator[None]:
-    """With `None`, leave the model as it is."""
+    """Turn activation checkpointing on or off for a block. `None` leaves the model as it is."""
     with ExitStack() as stack:
         if is_on:
             for inner in _outermost_models(model):

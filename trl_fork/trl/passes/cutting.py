@@ -73,7 +73,7 @@ class Cutter:
 
     @classmethod
     def of(cls, batches: list[Mapping[str, Any]], model: nn.Module) -> "Cutter":
-        """For the rows of some of the model's inputs, numbered through."""
+        """Measure the rows of several model inputs, and number them across all of those."""
         if (sharing := sharing_of(model)) is not None:
             try:
                 return cls([key for inputs in batches for key in _shared_keys(inputs, sharing.packer)], True)
@@ -101,7 +101,11 @@ class Cutter:
         return self.keys[unit[0]].tobytes() if self.shares else max(len(self.keys[row]) for row in unit)
 
     def cut(self, units: list[list[int]], budget: int) -> list[Pass]:
-        """The rows of a unit stay together, and a unit that is over the budget is alone. The largest pass is first."""
+        """
+        Group the rows into passes.
+
+        The rows of a unit stay together, and a unit that is over the budget is alone. The largest pass is first.
+        """
         full: list[Pass] = []
         current = Pass()
         for unit in sorted(units, key=self._place):

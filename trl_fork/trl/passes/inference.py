@@ -166,7 +166,11 @@ class Inference:
     def _generate_parts(
         self, rows: CallRows, parts: list[list[int]], run: Callable[..., Tensor], pad_id: int, device: torch.device
     ) -> Tensor:
-        """Each part starts from the same random state, and the one that runs longest leaves its state behind."""
+        """
+        Generate for a batch in parts.
+
+        Each part starts from the same random state, and the one that runs longest leaves its state behind.
+        """
         start = end = _RandomState(device)
         sequences: dict[int, Tensor] = {}
         width = 0

@@ -76,7 +76,11 @@ class Passes:
         self._has_failed = self._has_warned = False
 
     def _cut(self, cutter: Cutter, units: list[list[int]], budget: int) -> list[Pass]:
-        """A measured budget takes larger passes with checkpointing where they repeat fewer shared tokens."""
+        """
+        Cut a step into passes.
+
+        A measured budget takes larger passes with checkpointing where they repeat fewer shared tokens.
+        """
         choices = [cutter.cut(units, limit) for limit in (budget, self.budget.checkpointed) if limit is not None]
         return min(choices, key=lambda passes: _cost(passes, budget))
 

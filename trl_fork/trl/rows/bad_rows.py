@@ -49,7 +49,7 @@ class BadRows:
             self.path.write_bytes(b"")
 
     def record(self, records: list[dict[str, Any]]) -> None:
-        """Each is written once, however many processes, workers and epochs come upon it."""
+        """Write skipped rows to the log file, each once, however many processes, workers and epochs meet it."""
         if not records:
             return
         if self.folder is None:
@@ -70,7 +70,7 @@ class BadRows:
         self.record([_record(row, cause, name) for row, cause in causes.items()])
 
     def in_stream(self, causes: Mapping[int, str], row: int, name: str) -> None:
-        """As a call, for the bad `row` that a stream has just given. `causes` has all that it has given so far."""
+        """Skip or refuse the bad `row` that a stream has just given. `causes` has all of its bad rows so far."""
         if not self.skips or len(causes) > MAX_BAD * max(max(causes) + 1, _STREAM_START):
             raise refusal(causes, max(causes) + 1)
         self.record([_record(row, causes[row], name)])

@@ -54,7 +54,7 @@ def process(renderer: Renderer, rows: list[Encoded], decoded: list[Decoded]) -> 
 
 
 def _next_match(old: str, new: str, start: int, cursor: int) -> tuple[int, int]:
-    """Where the two next have a run of tokens in common, from `start` in `old` and `cursor` in `new`."""
+    """Find the next run of tokens that `old` (from `start`) and `new` (from `cursor`) have in common."""
     for first in range(start, len(old) - _RUN + 1, _RUN):
         places = range(first, min(first + 2 * _RUN, len(old) - _RUN + 1))
         matches = [(new.find(old[place : place + _RUN], cursor), place) for place in places]

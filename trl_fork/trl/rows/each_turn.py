@@ -40,7 +40,9 @@ class TurnScreen(Screen):
 
     @cached_property
     def _answer_renderers(self) -> list[Renderer]:
-        """The second is for a template that strips even the last answer's reasoning."""
+        """
+        Return the ways to render an answer, in the order to try. The fallback keeps reasoning that a template strips.
+        """
         return [self.renderer, replace(self.renderer, chat_template=training_template(self.renderer.processing_class))]
 
     def _answer_text(self, example: Example, prompt: str) -> str:

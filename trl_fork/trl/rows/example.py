@@ -49,7 +49,7 @@ class Example:
 
     @classmethod
     def from_text(cls, row: Row, task: Task, text_field: str = "text") -> "Example":
-        """As `from_row`, without the media."""
+        """Make an example as `from_row` does, but leave out the images and videos."""
         prompt, answers = _pair(row, task) if task.answers == 2 else _single(row, task, text_field)
         if isinstance(prompt, list) or any(isinstance(answer, list) for answer in answers):
             prompt = read_turns(prompt, "user") if prompt else []
@@ -99,7 +99,7 @@ class Example:
         return replace(self, prompt=turns[:index], answers=answers, media=MediaRow(turns[:index], images, videos))
 
     def without_prompt(self) -> "Example":
-        """The same sequences, each as a whole."""
+        """Return the example with its prompt moved into each answer."""
         return replace(self, prompt=self.prompt[:0], answers=[self.prompt + answer for answer in self.answers])
 
     def question(self) -> "Example":

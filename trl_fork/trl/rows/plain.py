@@ -55,7 +55,7 @@ def read_plain(task: str, args: TrainingArguments, train_dataset: Any, eval_data
 
 
 def read_student_prompts(args: TrainingArguments, train_dataset: Any, eval_dataset: Any) -> tuple[Any, Any]:
-    """For distillation: prompts, with their images."""
+    """Read prompts, with their images, for distillation."""
     reader, unread = Reader(Task.GRPO, args.dataset_columns), ("video", "videos", *_OF_TEMPLATE)
     return _read(reader, unread, train_dataset, "train"), _read(reader, unread, eval_dataset, "eval")
 
@@ -67,7 +67,7 @@ def _joined(row: Row) -> Row:
 
 
 def read_conversations(args: TrainingArguments, dataset: Any, name: str) -> Any:
-    """For GKD: `messages`. Its collator also takes tokens, and a `prompt` that is rendered already beside them."""
+    """Read `messages` for GKD, whose collator also takes tokens with a `prompt` that is already rendered."""
     if isinstance(dataset, dict):
         return type(dataset)({key: read_conversations(args, item, key) for key, item in dataset.items()})
     names = column_names(dataset) if is_readable(dataset) else ["input_ids"]

@@ -204,7 +204,11 @@ class Renderer:
         return spans
 
     def adds_special_tokens(self, text: str, is_chat: bool) -> bool:
-        """A tokenizer leaves them to the chat template. A processor adds them, unless the text starts with BOS."""
+        """
+        Whether to tokenize `text` with special tokens.
+
+        A tokenizer leaves them to the chat template. A processor adds them, unless the text starts with BOS.
+        """
         if not self.is_vlm:
             return not is_chat
         bos = self.tokenizer.bos_token
@@ -358,7 +362,7 @@ def _with_parts(turn: Message) -> Message:
 
 
 def _has_prompt(example: Example) -> bool:
-    """A plain pair's prompt may be empty, and still have BOS."""
+    """Whether an example has a prompt. In a pair of plain texts an empty one counts, since it may have BOS."""
     return bool(example.prompt) or (len(example.answers) == 2 and not example.is_chat)
 
 

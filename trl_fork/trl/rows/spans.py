@@ -147,6 +147,6 @@ class Spans:
 
 
 def at_both_ends(values: np.ndarray, offsets: np.ndarray, outside: int) -> tuple[np.ndarray, np.ndarray]:
-    """Of a value for each character, those at each token's first and last."""
+    """Given a value for each character, return the values at each token's first and last character."""
     padded = np.append(values, outside)
     return padded[offsets[:, 0]], padded[offsets[:, 1] - 1]

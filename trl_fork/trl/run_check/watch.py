@@ -78,7 +78,11 @@ class RunWatch(TrainerCallback):
         return 1.0 if scaler is None else scaler.get_scale()
 
     def _was_skipped(self) -> bool:
-        """A fused optimizer skips a step within its kernel, so there only the fall of fp16's scale shows it."""
+        """
+        Whether fp16's scaler skipped the last optimizer step.
+
+        A fused optimizer skips a step within its kernel, so there only the fall of fp16's scale shows it.
+        """
         before, self.scale = self.scale, self._scale()
         return self.scale < before or (self.trainer.args.fp16 and self.trainer.accelerator.optimizer_step_was_skipped)
 

@@ -86,7 +86,11 @@ def _data_flags(script_args: FileScriptArguments, args: Any, mixture: DatasetMix
         "dataset_columns": args.dataset_columns,
         "dataset_text_field": text_field if text_field != "text" else None,
     }
-    return flags | {"test_split_size": mixture.test_split_size, "data_seed": seed if seed != 42 else None}
+    size = mixture.test_split_size
+    return flags | {
+        "test_split_size": int(size) if size and size >= 1 else size,
+        "data_seed": seed if seed != 42 else None,
+    }
 
 
 def _words(name: str, value: Any) -> list[str]:

@@ -36,7 +36,11 @@ def write_json(path: Path, value: dict[str, Any]) -> None:
 
 
 def _is_whole(checkpoint: Path) -> bool:
-    """A checkpoint that was written in place, as stock trl does, gets its state last."""
+    """
+    Whether a checkpoint was written to its end.
+
+    A checkpoint that was written in place, as stock trl does, gets its state last.
+    """
     is_marked = (checkpoint / "checkpoint-is-incomplete.txt").exists()
     return bool(read_json(checkpoint / "trainer_state.json")) and not is_marked
 

@@ -72,18 +72,18 @@ class EvalMeans:
             self.reductions[name] = reduce
 
     def add_tokens(self, name: str, values: Tensor, real: Tensor) -> None:
-        """As `add`, with a mask from `real_tokens`."""
+        """Add a value for each token, with a mask from `real_tokens`."""
         self.rows[name] += self._sums(values, real)
 
     def add_lengths(self, lengths: Tensor, is_truncated: Tensor) -> None:
-        """The lengths of an online trainer's completions."""
+        """Add the lengths of an online trainer's completions."""
         self.add("completions/clipped_ratio", is_truncated)
         for name, reduce in (("mean", torch.mean), ("min", torch.min), ("max", torch.max)):
             self.add(f"completions/{name}_length", lengths, reduce=reduce)
             self.add(f"completions/{name}_terminated_length", lengths, ~is_truncated, reduce)
 
     def add_rewards(self, totals: Tensor, by_function: dict[str, Tensor]) -> None:
-        """The rewards of an online trainer's completions, which are NaN where there is none."""
+        """Add the rewards of an online trainer's completions. NaN stands for no reward."""
         self.add("reward", totals, ~totals.isnan())
         self.add("reward_std", totals, ~totals.isnan(), torch.std)
         for name, rewards in by_function.items():

@@ -18,7 +18,11 @@ logger = get_logger(__name__)
 
 
 def _reference_digest(trainer: Trainer) -> dict[str, str]:
-    """The key says how the weights are held, since only those that are held alike can be compared."""
+    """
+    Return a hash of the reference model's weights.
+
+    The key says how the weights are held, since only those that are held alike can be compared.
+    """
     has_reference = (
         hasattr(trainer, "ref_model") and getattr(trainer, "beta", 0) != 0 and not is_peft_model(trainer.model)
     )

@@ -249,7 +249,11 @@ class RowPipeline:
         upstream: Upstream | None = None,
         is_formatted: bool = False,
     ) -> Prepared:
-        """Without `upstream`, the rows are left for the collator to encode."""
+        """
+        Read, render and screen one dataset.
+
+        Without `upstream`, the rows are left for the collator to encode.
+        """
         prepared = Prepared(name, renderer, dataset, dataset, dataset)
         if not self.collation.is_skipped and (upstream is not None or self.collation.encodes):
             reading = self.read(dataset, name, self.reader(renderer.processing_class, args), is_formatted)

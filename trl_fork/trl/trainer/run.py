@@ -159,7 +159,11 @@ class Run(TrainerCallback):
             trainer._push_from_checkpoint(str(self.folder.root / name))
 
     def _save_last_step(self, error: Exception) -> None:
-        """With several processes, the others may be waiting in a collective call, so that none can save."""
+        """
+        Write a checkpoint of the last finished step, if that is safe.
+
+        With several processes, the others may be waiting in a collective call, so that none can save.
+        """
         can_save = self.args.world_size == 1 or getattr(error, "is_in_every_process", False)
         trainer = self.trainer
         is_wanted = self.args.save_strategy != "no" and trainer.state.global_step > self.saved_step

@@ -28,7 +28,11 @@ _TEXT_COLUMNS = ("prompt", "completion", "chosen", "rejected", "messages", "text
 
 
 def data_digest(dataset: Any) -> str | None:
-    """A stream has none, since it may not be readable twice."""
+    """
+    Return a hash of some rows of a dataset.
+
+    A stream has none, since it may not be readable twice.
+    """
     if not isinstance(dataset, Dataset):
         return None
     has_tokens = any(name.endswith("_ids") for name in dataset.column_names)

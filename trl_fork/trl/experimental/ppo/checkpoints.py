@@ -136,7 +136,7 @@ def _refuse_inexact(trainer: Any, folder: Path) -> None:
     now = _settings(trainer) | {"batch_size": args.batch_size}
     state = json.loads((folder / TRAINER_STATE_NAME).read_text(encoding="utf-8"))
     then = {"batch_size": state["episode"] // max(state["global_step"], 1)}
-    if (folder / _SETTINGS).exists():  # the first release wrote none
+    if (folder / _SETTINGS).exists():  # a checkpoint of format version 1 has none
         then |= json.loads((folder / _SETTINGS).read_text(encoding="utf-8"))
     if changed := [f"{name} was {value} and is {now[name]}" for name, value in then.items() if now[name] != value]:
         raise ValueError(

@@ -17,7 +17,7 @@ from ...rows.render import Encoded, Tokens
 from ...rows.screen import encode_rows
 
 
-Batch = dict[str, Any]
+Collated = dict[str, Any]
 
 
 class Collator(Protocol):
@@ -32,11 +32,11 @@ class Collator(Protocol):
     chat_template: str | None
     truncation_mode: str
     calculate_kl: bool
-    _collate_language_modeling: Callable[[list[Row]], Batch]
-    _collate_prompt_completion: Callable[[list[Row]], Batch]
+    _collate_language_modeling: Callable[[list[Row]], Collated]
+    _collate_prompt_completion: Callable[[list[Row]], Collated]
 
 
-Collate = Callable[[Collator, list[Row]], Batch]
+Collate = Callable[[Collator, list[Row]], Collated]
 
 
 def _replacing(ours: Collate) -> Callable[[Collate], Collate]:
@@ -44,7 +44,7 @@ def _replacing(ours: Collate) -> Callable[[Collate], Collate]:
 
     def decorate(theirs: Collate) -> Collate:
         @functools.wraps(theirs)
-        def wrapper(self: Collator, examples: list[Row]) -> Batch:
+        def wrapper(self: Collator, examples: list[Row]) -> Collated:
             return theirs(self, examples) if has_prefix_attention(self.processor) else ours(self, examples)
 
         return wrapper
@@ -61,7 +61,7 @@ def _encoded(rows: list[Row], renderer: Renderer, task: Task, text_field: str = 
 
 
 @_replacing
-def picks_by_row(self: Collator, rows: list[Row]) -> Batch:
+def picks_by_row(self: Collator, rows: list[Row]) -> Collated:
     """Either method takes rows of both kinds, but a subclass may have its own."""
     if rows[0].get("completion") is None:
         return self._collate_language_modeling(rows)
@@ -69,7 +69,7 @@ def picks_by_row(self: Collator, rows: list[Row]) -> Batch:
 
 
 @_replacing
-def collates_labels(self: Collator, rows: list[Row]) -> Batch:
+def collates_labels(self: Collator, rows: list[Row]) -> Collated:
     if self.completion_only_loss and any(row.get("prompt") is None and READ_FROM not in row for row in rows):
         raise ValueError("The `completion_only_loss` argument is not supported for language modeling datasets.")
     trains_prompt = not self.completion_only_loss
@@ -82,7 +82,7 @@ def collates_labels(self: Collator, rows: list[Row]) -> Batch:
 
 
 @_replacing
-def collates_pairs(self: Collator, rows: list[Row]) -> Batch:
+def collates_pairs(self: Collator, rows: list[Row]) -> Collated:
     renderer = Renderer(self.processor, assistant_only=self.assistant_only_loss, beside_media=True)
     batcher = Batcher(renderer, self.max_length, self.truncation_mode, self.pad_to_multiple_of)
     tokens, media = batcher(_encoded(rows, renderer, Task.DPO), [row.get(ROW_INDEX) for row in rows])
@@ -93,7 +93,7 @@ def collates_pairs(self: Collator, rows: list[Row]) -> Batch:
 
 
 @_replacing
-def collates_unpaired(self: Collator, rows: list[Row]) -> Batch:
+def collates_unpaired(self: Collator, rows: list[Row]) -> Collated:
     from ..kto_trainer import _is_desirable
 
     renderer = Renderer(self.processor, beside_media=True)

@@ -21,7 +21,11 @@ def _touch_experts(block: Any, args: Any, output: Any) -> Any:
 
 
 def touch_all_weights(trainer: Trainer, *models: nn.Module | None) -> None:
-    """A batch may have no image, or route no token to an expert, where another process's or an earlier pass's has."""
+    """
+    Under DeepSpeed or FSDP, make every pass give a gradient to weights that its rows do not use.
+
+    A batch may have no image, or route no token to an expert, where another process's or an earlier pass's has.
+    """
     is_deepspeed = trainer.is_deepspeed_enabled
     if not (is_deepspeed or (trainer.is_fsdp_enabled and trainer.accelerator.num_processes > 1)):
         return

@@ -153,7 +153,11 @@ class Prompts:
         return result
 
     def _example(self, prompt: Any, position: int) -> Example:
-        """The trainer has put the images into `prompt`, and an environment may have added to it."""
+        """
+        Make the example for a prompt that is about to be generated from.
+
+        The trainer has put the images into `prompt`, and an environment may have added to it.
+        """
         assert self._batch is not None
         read = self._batch.examples[position]
         example = Example.from_row(

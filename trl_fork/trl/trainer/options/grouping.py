@@ -1,4 +1,4 @@
-"""Which rows meet in a batch."""
+"""The option that decides which rows share a batch."""
 
 from dataclasses import dataclass, field
 
