@@ -59,7 +59,7 @@ def main() -> None:
     rows = {"gsm8k": gsm8k, "banking77": banking77}[options.name](options.folder)
     rows = random.Random(0).sample(rows, _BATCH * _STEPS)
     by_hand = {f"budget {size}": {"max_tokens_per_pass": size, "gradient_checkpointing": False} for size in _BUDGETS}
-    settings: dict[str, dict[str, Any]] = {"auto": {"max_tokens_per_pass": "auto"}, **by_hand}
+    settings: dict[str, dict[str, Any]] = {"no flag": {}, "auto": {"max_tokens_per_pass": "auto"}, **by_hand}
     with ExitStack() as stack:
         sides = {"stock": stack.enter_context(Side(Project().pin().release))}
         sides |= {name: stack.enter_context(Side(None, **setting)) for name, setting in settings.items()}
