@@ -7,7 +7,7 @@ from typing import Any
 from ..data_files.batches import chunks
 from ..data_files.columns import Columns
 from ..data_files.loader import is_data_file, paths_of
-from ..data_files.source import Source
+from ..data_files.source import DataFile
 from ..escaping import listed, warn
 from ..media import Row, has_media, undecoded
 from ..mixing.additions import AS_GIVEN
@@ -46,7 +46,7 @@ def _headers(name: str | None, reader: Reader, encoding: str | None) -> dict[str
     """How a file spells the columns that loading gives our spelling."""
     paths = paths_of(name) if name and is_data_file(name) else []
     columns = Columns(reader)
-    firsts = [next(chunks(Source(path, encoding), columns))[0][1] for path in paths[:1]]
+    firsts = [next(chunks(DataFile(path, encoding), columns))[0][1] for path in paths[:1]]
     return {columns.name(key): key.strip() for row in firsts for key in row}
 
 

@@ -14,8 +14,7 @@ from ..data_files.batches import chunks, typical
 from ..data_files.columns import Columns
 from ..data_files.documents import FORMATS
 from ..data_files.loader import paths_of
-from ..data_files.source import Source as File
-from ..data_files.source import format_of
+from ..data_files.source import DataFile, format_of
 from ..media import Row, undecoded
 from ..rows import Reader, Task
 from ..rows.bad_rows import BadRows
@@ -32,7 +31,7 @@ Transform = Callable[[dict[str, Any]], Any]
 def layout_of(path: Path, columns: Columns, encoding: str | None) -> tuple[tuple[str, bool], ...]:
     """The columns that a file is trained on, and whether each holds text. There are none if it cannot be read."""
     try:
-        _, row, _ = typical(next(chunks(File(path, encoding), columns)), columns)
+        _, row, _ = typical(next(chunks(DataFile(path, encoding), columns)), columns)
     except (LookupError, StopIteration, ValueError):
         return ()
     is_text = {columns.name(key): not isinstance(value, list | dict) for key, value in row.items()}

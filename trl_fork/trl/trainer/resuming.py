@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from accelerate.logging import get_logger
 from accelerate.utils import gather_object, is_peft_model
@@ -62,7 +62,7 @@ class ResumeHooks(Trainer):
     _trl_stage: Path | None = None  # while a checkpoint is written there
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        warn_of_idle_overrides(type(self))
+        warn_of_idle_overrides(cast(type, type(self)))
         with running(self, resume_from_checkpoint) as run:
             if run.start is not None and not (run.start / "scheduler.pt").exists() and not self.is_deepspeed_enabled:
                 logger.warning(f"{run.start} has only the model, so the optimizer and the learning rate start anew.")
