@@ -28,6 +28,7 @@ CASES = [
     ("KTO", {}),
     ("GRPO", ONLINE),
     ("RLOO", ONLINE),
+    ("RLOO", ONLINE | {"beta": 0.0}),
 ]
 
 
@@ -48,6 +49,8 @@ def evaluate(folder, model, name, options, batch_size, trainer_class=None):
     for weight in trainer.model.parameters():  # so that the policy is not the reference
         weight.data *= 0.8
     metrics = trainer.evaluate()
+    if name == "RLOO" and options["beta"]:  # the reward includes the KL, whose rounding makes equal rewards differ
+        del metrics["eval_frac_reward_zero_std"]
     unsteady = ("time", "second", "clip_ratio", *["loss"] * ("beta" in options))
     return {key: value for key, value in metrics.items() if not any(word in key for word in unsteady)}
 
