@@ -130,3 +130,10 @@ def test_a_mark_that_cannot_be_honoured_is_named(row, name):
 def test_a_column_that_only_looks_like_a_mark():
     trainer = build("sft", [{"text": "A.", "weight": 70}], dataset_columns={"weight": None})
     assert trainer.train_dataset[0]["labels"] == load()[1].encode(f"A.{EOS}")
+
+
+def test_one_row_that_max_length_drops_among_many_is_named(caplog):
+    rows = [{"prompt": "?" * (80 if number == 701 else 3), "completion": "!"} for number in range(2000)]
+    trainer = build("sft", rows, max_length=16)
+    assert len(trainer.train_dataset) == 1999
+    assert "Dropped 1 of 2,000 rows of the train dataset (rows 701)" in caplog.text

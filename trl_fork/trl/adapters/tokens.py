@@ -3,6 +3,7 @@
 import copy
 import os
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -170,9 +171,8 @@ def train_new_tokens(
     """Return a `peft_config` that also trains the rows of the tokens that are new, or that the model never learnt."""
     if not hasattr(peft_config, "peft_type") and not is_peft_model(model):
         return peft_config
-    text_field = getattr(args, "dataset_text_field", "text")
     renderer = Renderer(processing_class)
-    reader = Reader(Task(task), args.dataset_columns, text_field, not renderer.is_vlm)
+    reader = replace(Reader.of(task, args, processing_class), num_proc=None)  # it reads only a sample
     embedding = model.get_input_embeddings()
     tokens = {*added, *_unlearnable(model, dataset, reader, renderer)}
     if "modules_to_save" not in embedding._modules:

@@ -15,6 +15,7 @@ from transformers.utils import cached_file
 
 from ..adapters.folders import has_file, is_adapter_folder
 from ..adapters.merging import merged
+from ..adapters.stages import load_processor, load_stage
 from ..generation_eval.decoding import Answer, answering, batches_of, generation_config
 from ..generation_eval.questions import Question
 from ..passes.inference import inference_of
@@ -26,7 +27,7 @@ from ..rows.positions import position_limit
 from ..rows.render import Encoded
 from ..trainer.isolation import forked_rng, swapped
 from ..trainer.sft_config import SFTConfig
-from ..trainer.utils import add_fused_lm_head, create_model_from_path, get_config_model_id, model_accepts_images
+from ..trainer.utils import add_fused_lm_head, get_config_model_id
 from .journal import Journal
 
 
@@ -67,14 +68,11 @@ class Candidate:
         self.is_reward_model = is_reward_model(path)
         trust = {"trust_remote_code": args.trust_remote_code}
         options = trust | {"dtype": dtype} | ({"device_map": None} if args.world_size > 1 else {})
-        if self.is_reward_model:
-            kind = transformers.AutoModelForSequenceClassification
-            self.model = create_model_from_path(path, kind, num_labels=1, **options).eval()
-        else:
-            self.model = _merged_if_exact(create_model_from_path(path, **options)).eval()
+        self.model = load_stage(path, self.is_reward_model, **options).eval()
+        if not self.is_reward_model:
+            self.model = _merged_if_exact(self.model)
             add_fused_lm_head(self.model.get_base_model() if is_peft_model(self.model) else self.model)
-        kind = transformers.AutoProcessor if model_accepts_images(self.model) else transformers.AutoTokenizer
-        self.renderer = Renderer(kind.from_pretrained(get_config_model_id(self.model.config), **trust))
+        self.renderer = Renderer(load_processor(self.model, get_config_model_id(self.model.config), **trust))
         self.trainer = transformers.Trainer(self.model, args)  # which puts the model on its device
         self.version = _version(path, self.model), dtype
         self.shares = args.prefix_sharing and self._try_sharing(has_media)

@@ -1,12 +1,9 @@
 """Score generated answers with reward functions and a reward model."""
 
-from dataclasses import replace
-
 from ..generation_eval.decoding import Answer
 from ..generation_eval.questions import Question
-from ..rewards.calling import RewardFunction, call_reward_function, reward_arguments
+from ..rewards.calling import RewardFunction, by_unique_name, call_reward_function, reward_arguments
 from ..rows import Example, Renderer, Task
-from ..trainer.utils import get_callable_name
 from .candidate import Candidate
 from .rows import EvalRows
 
@@ -27,13 +24,11 @@ def rewards_of(
     columns = [{**rows.given[at], **rows.read[at]} for at in places]
     prompt_ids = [questions[at].prompt.ids for at in places]
     arguments = reward_arguments(renderer.tokenizer, columns, prompt_ids, [answer.ids for answer in answers])
-    rewards = {}
-    for index, function in enumerate(functions):
-        name = REWARD + get_callable_name(function)
-        rewards[f"{name}_{index}" if name in rewards else name] = call_reward_function(function, arguments)
+    named = by_unique_name(functions)
+    rewards = {REWARD + name: call_reward_function(function, arguments) for name, function in named.items()}
     if reward_model is not None:
         prompts = [Example.from_row(row, reward_model.renderer.processing_class, Task.GRPO) for row in rows.read]
-        pairs = zip(places, arguments["completions"], strict=True)
-        whole = [replace(prompts[at], answers=[completion]).without_prompt() for at, completion in pairs]
+        texts = renderer.tokenizer.batch_decode(arguments["completion_ids"], skip_special_tokens=True)
+        whole = [prompts[at].answered(text) for at, text in zip(places, texts, strict=True)]
         rewards[f"{REWARD}model"] = [score for (score,) in reward_model.rewards(reward_model.renderer.encode(whole))]
     return rewards

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..rows import Task
-from ..rows.screen import VERDICT
+from ..rows.verdicts import VERDICT
 from .subject import Subject
 
 

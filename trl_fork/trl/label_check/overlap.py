@@ -9,6 +9,7 @@ from transformers import TrainingArguments
 
 from ..media import ROW_INDEX, undecoded
 from ..rows.example import COLUMNS, digest
+from ..rows.reading.reader import text_field_of
 from ..rows.reading.storage import Data, is_readable, rows_of
 from .codes import Fault
 from .report import Finding
@@ -29,7 +30,7 @@ def overlap(train: Data, held: Data, name: str, args: TrainingArguments, seconds
     if not all(isinstance(dataset, Dataset) and is_readable(dataset) for dataset in (train, held)):
         return None
     shared = [column for column in train.column_names if column in held.column_names]
-    names = [column for column in shared if column in (*COLUMNS, getattr(args, "dataset_text_field", "text"))]
+    names = [column for column in shared if column in (*COLUMNS, text_field_of(args))]
     names = names or [column for column in shared if column in _TOKENS]
     if not names:
         return None

@@ -6,14 +6,15 @@ from transformers import TrainingArguments
 from ..media import ROW_INDEX
 from ..rows.prepared import Prepared
 from ..rows.reading.storage import Data, noted_warnings
-from ..rows.screen import BAD, DROPPED, NOTES, VERDICT, Verdict, verdict_of
+from ..rows.verdicts import BAD, DROPPED, NOTES, UNTRAINED, VERDICT, Verdict, verdict_of
 from .codes import Fault
 from .report import Finding
 
 
-_CODES = {
+VERDICT_CODES = {
     BAD: "rows_skipped",
     DROPPED: "rows_dropped",
+    UNTRAINED: "no_trained_tokens",
     "identical": "identical_answers",
     "others": "others_trained",
     "tag": "media_missing",
@@ -45,9 +46,9 @@ def reading_findings(
     for number, verdict in verdicts.items():
         for kind, detail in verdict.items():
             if kind not in findings:
-                causes = {BAD: detail, DROPPED: f"Row {number} {detail}"}
+                causes = {BAD: detail, DROPPED: f"Row {number} {detail}", UNTRAINED: f"Row {number} {detail}"}
                 cause = causes.get(kind) or f"These rows {NOTES[kind].format(detail)}"
-                findings[kind] = Finding.of(Fault(_CODES[kind], cause), None, name, args)
+                findings[kind] = Finding.of(Fault(VERDICT_CODES[kind], cause), None, name, args)
             findings[kind].rows.append(number)
     columns = [Finding.of(Fault("column_ignored", text), None, name, args) for text in prepared.warnings]
     return [*findings.values(), *columns, *file_findings(prepared.source, name, args)]

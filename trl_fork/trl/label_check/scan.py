@@ -14,11 +14,11 @@ from tqdm.auto import tqdm
 from ..rows import Task
 from ..rows.prepared import Mode, Prepared
 from ..rows.reading.layouts import READ_FROM
-from ..rows.screen import BAD, VERDICT, Verdict, verdict_of
+from ..rows.verdicts import BAD, DROPS, VERDICT, Verdict, verdict_of
 from .classes import ClassColumns
 from .codes import CODES, Fault
 from .collation import Sequence, collate, collate_each
-from .reading import reading_findings
+from .reading import VERDICT_CODES, reading_findings
 from .rendering import Sample, folded, pieces_of
 from .report import Finding, LabelReport
 from .savings import SAMPLE, Sequences, sharing_notes
@@ -95,30 +95,19 @@ class Scan:
             raise ValueError(f"The data collator fails on {numbers} of the {self.name} dataset: {error}") from error
 
     def _uncollated(self, row: CheckedRow) -> Fault | None:
-        """Return the fault of a row that is dropped before the collator, or that the collator could not pad."""
-        whole = row.whole
-        if row.dropped is not None:
-            return Fault(
-                "rows_dropped", f"it {row.dropped}", text=None if whole_ids(whole, self.subject.task) else " "
-            )
-        if not isinstance(whole, Mapping) or "input_ids" not in whole or "labels" not in whole:
-            return None
-        if len(whole["labels"]) != len(whole["input_ids"]):
+        """Return the fault of a row that the collator could not pad, or that is dropped before it."""
+        whole = row.whole if isinstance(row.whole, Mapping) else {}
+        if "input_ids" in whole and "labels" in whole and len(whole["labels"]) != len(whole["input_ids"]):
             counts = f"{len(whole['labels']):,} labels for {len(whole['input_ids']):,} tokens"
             return Fault(
                 "labels_misaligned", f"there are {counts}. Give one label, and one mask value, for each token."
             )
-        if row.final is not None:
-            return None
-        first = next((index for index, label in enumerate(whole["labels"]) if label != -100), None)
-        if first is None:
-            return Fault("no_trained_tokens", "every label is -100, so the row is dropped. Check its mask or labels.")
-        return Fault(
-            "rows_dropped",
-            f"the answer starts at token {first:,}, so max_length={self.args.max_length} leaves none of it. Raise "
-            "`max_length`, or shorten the prompts.",
-            first,
-        )
+        for kind, reason in verdict_of(whole).items():
+            if kind in DROPS:
+                return Fault(
+                    VERDICT_CODES[kind], f"it {reason}", text=None if whole_ids(whole, self.subject.task) else " "
+                )
+        return None
 
     def _whole_ids(self, row: CheckedRow, sequences: list[Sequence]) -> list[Any]:
         """The tokens of each sequence as they were before truncation."""

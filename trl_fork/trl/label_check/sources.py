@@ -10,9 +10,8 @@ from datasets import Dataset
 
 from ..media import MEDIA_COLUMNS, first_media_row, undecoded
 from ..rows import Task
-from ..rows.prepared import Mode, Prepared
+from ..rows.prepared import Prepared
 from ..rows.reading.storage import rows_of
-from ..rows.screen import DROPPED, verdict_of
 from .subject import Subject
 
 
@@ -22,12 +21,11 @@ _CHUNK = 256
 
 
 class CheckedRow(NamedTuple):
-    """`whole` is the row before truncation, and `final` what the collator gets. If that is `None`, it is `dropped`."""
+    """`whole` is the row before truncation, and `final` what the collator gets: `None` if it is dropped."""
 
     number: int
     whole: Any
     final: Any
-    dropped: str | None = None
 
 
 def is_stream(dataset: Any) -> bool:
@@ -59,24 +57,6 @@ def whole_ids(row: Any, task: Task) -> list[list[int]] | None:
         return None
     prompt = list(row["prompt_ids"]) if task is Task.DPO else []
     return [prompt + list(row[key]) for key in ("chosen_ids", "rejected_ids")]
-
-
-def _truncated(number: int, row: dict[str, Any], subject: Subject, is_packed: bool) -> CheckedRow:
-    """Truncate one row as SFT's preparation does."""
-    limit = subject.args.max_length
-    if limit is None or (is_packed and subject.args.packing_strategy != "bfd"):
-        return CheckedRow(number, row, row)
-    kept = slice(-limit, None) if subject.keeps_end and not is_packed else slice(limit)
-    final = row | {"input_ids": row["input_ids"][kept], "labels": row["labels"][kept]}
-    return CheckedRow(number, row, final if is_packed or any(label != -100 for label in final["labels"]) else None)
-
-
-def follow(number: int, row: Any, prepared: Prepared, subject: Subject) -> CheckedRow:
-    """Find out what becomes of a row of `prepared.whole`."""
-    dropped = verdict_of(row).get(DROPPED)
-    if prepared.mode is Mode.TOKENIZED and subject.task is Task.SFT and not dropped:
-        return _truncated(number, row, subject, prepared.is_packed)
-    return CheckedRow(number, row, None if dropped else row, dropped)
 
 
 class RowSelection:
@@ -111,6 +91,6 @@ class RowSelection:
         rows = read(self.source, self.indices)
         numbers = range(self.total) if self.indices is None else map(int, self.indices)
         for number, row in zip(numbers, rows, strict=False):
-            yield follow(number, row, self.prepared, self.subject)
+            yield CheckedRow(number, row, self.prepared.final_row(row))
         if self.indices is None and any(True for _ in islice(rows, 1)):
             self._note_partial(f"only the first {self.total:,} rows of the stream were read.")

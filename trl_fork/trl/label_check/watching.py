@@ -18,14 +18,13 @@ from datasets import Dataset, IterableDataset
 
 from ..escaping import warn
 from ..media import ROW_INDEX, undecoded
-from ..rows import Task
 from ..rows.prepared import Mode, Prepared
 from ..rows.reading.storage import is_readable
 from .codes import CODES
 from .collation import by_row, sequences_of
 from .findings import Findings
 from .scan import Scan, batches
-from .sources import CheckedRow, follow, read
+from .sources import CheckedRow, read
 from .subject import Subject
 
 
@@ -42,8 +41,7 @@ class Watch:
     def __init__(self, subject: Subject, name: str, prepared: Prepared, seconds: float, findings: Findings) -> None:
         self.subject, self.name, self.prepared, self.seconds = subject, name, prepared, seconds
         self.scan, self.findings = Scan(subject, name, prepared), findings
-        has_pairs = prepared.mode is Mode.TOKENIZED and subject.task is not Task.SFT
-        is_screened = prepared.mode is Mode.BATCHWISE or has_pairs
+        is_screened = prepared.mode is not Mode.UNTOUCHED
         self.known_codes = ("rows_dropped", "identical_answers") if is_screened else ()  # screening warned of these
         self.watched: list[Mapping[str, Any]] = []
 
@@ -108,7 +106,7 @@ class Watch:
         while self._is_active and chunk is not None:
             with self._timed():
                 chunk = next(chunks, None)
-                rows = [follow(number, row, self.prepared, self.subject) for number, row in chunk or ()]
+                rows = [CheckedRow(number, row, self.prepared.final_row(row)) for number, row in chunk or ()]
                 self.scan.add(rows, self.subject.is_builtin)
         self._warn(self.scan)
         self.seconds = max(self.seconds, 0.25)  # for the batches of the user's collator
@@ -117,7 +115,7 @@ class Watch:
         if number != self.scan.lengths.total() or number >= _STREAM_ROWS or not self._is_active:
             return
         with self._timed():
-            self.scan.add([follow(number, dict(row), self.prepared, self.subject)], self.subject.is_builtin)
+            self.scan.add([CheckedRow(number, dict(row), self.prepared.final_row(row))], self.subject.is_builtin)
             # Given tokens may be blocks of documents, which takes a few rows to tell
             if self.prepared.is_own or number >= 7:
                 self._warn(self.scan)

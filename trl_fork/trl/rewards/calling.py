@@ -36,6 +36,15 @@ def refuse_missing_arguments(function: RewardFunction, columns: Collection[str])
             )
 
 
+def by_unique_name(functions: Sequence[RewardFunction]) -> dict[str, RewardFunction]:
+    """Return the functions under the names that they are logged by. A repeated name gets the function's index."""
+    named: dict[str, RewardFunction] = {}
+    for index, function in enumerate(functions):
+        name = get_callable_name(function)
+        named[f"{name}_{index}" if name in named else name] = function
+    return named
+
+
 def reward_arguments(
     tokenizer: PreTrainedTokenizerBase,
     rows: Sequence[Mapping[str, Any]],

@@ -15,9 +15,10 @@ from .example import Example
 from .masks import Mask
 from .reading.turns import CALLS_KEY, REASONING_KEYS, Message, text_of
 from .render import Encoded, Renderer, Tokens
-from .screen import DROPPED, VERDICT, Screen
+from .screen import Screen
 from .spans import HALF_A_TAG
 from .templates import training_template
+from .verdicts import DROPPED, VERDICT
 
 
 _END_OF_REASONING = re.compile(r"</think>|<channel\|>")

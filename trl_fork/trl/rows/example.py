@@ -102,6 +102,11 @@ class Example:
         """Return the example with its prompt moved into each answer."""
         return replace(self, prompt=self.prompt[:0], answers=[self.prompt + answer for answer in self.answers])
 
+    def answered(self, text: str) -> "Example":
+        """Return the prompt and a generated answer as one sequence, which is how a reward model reads them."""
+        answer = [{"role": "assistant", "content": text}] if self.is_chat else text
+        return replace(self, answers=[answer]).without_prompt()
+
     def question(self) -> "Example":
         """The row's prompt, as generation, splitting and grouping take it: all that precedes the last answer."""
         if not self.is_chat or not self.answers:

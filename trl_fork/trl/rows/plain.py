@@ -1,7 +1,7 @@
 """Read rows for the trainers that tokenize in their own way, and refuse what they would leave out."""
 
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from datasets import IterableDataset
 from transformers import TrainingArguments
@@ -9,7 +9,7 @@ from transformers import TrainingArguments
 from ..media import MEDIA_COLUMNS, Row, has_media, naming_row, undecoded
 from .example import TEXT_COLUMNS
 from .reading.reader import Reader
-from .reading.storage import column_names, is_readable
+from .reading.storage import Data, column_names, each_dataset, is_readable
 from .reading.turns import is_masked
 from .task import Task
 
@@ -33,9 +33,7 @@ def _refuse_unread(unread: tuple[str, ...], name: str, row: Row, index: int) -> 
     return True
 
 
-def _read(reader: Reader, unread: tuple[str, ...], dataset: Any, name: str) -> Any:
-    if isinstance(dataset, dict):
-        return type(dataset)({key: _read(reader, unread, item, key) for key, item in dataset.items()})
+def _read(reader: Reader, unread: tuple[str, ...], dataset: Data, name: str) -> Data:
     if not is_readable(dataset):
         return dataset
     dataset, refuse = reader(dataset, name).announced(), partial(_refuse_unread, unread, name)
@@ -47,17 +45,20 @@ def _read(reader: Reader, unread: tuple[str, ...], dataset: Any, name: str) -> A
     return dataset
 
 
-def read_plain(task: str, args: TrainingArguments, train_dataset: Any, eval_dataset: Any) -> tuple[Any, Any]:
+def _read_both(reader: Reader, unread: tuple[str, ...], train_dataset: Data, eval_dataset: Data) -> tuple[Data, Data]:
+    read = partial(_read, reader, unread)
+    return each_dataset(read, train_dataset, "train"), each_dataset(read, eval_dataset, "eval")
+
+
+def read_plain(task: str, args: TrainingArguments, train_dataset: Data, eval_dataset: Data) -> tuple[Data, Data]:
     """Return both datasets in trl's format: pairs of text for "dpo", and prompts with at most an `image` for "grpo"."""
-    reader = Reader(Task(task), args.dataset_columns)
-    unread = MEDIA_COLUMNS if reader.task.answers else (*MEDIA_COLUMNS[1:], *_OF_TEMPLATE)
-    return _read(reader, unread, train_dataset, "train"), _read(reader, unread, eval_dataset, "eval")
+    unread = MEDIA_COLUMNS if Task(task).answers else (*MEDIA_COLUMNS[1:], *_OF_TEMPLATE)
+    return _read_both(Reader.of(task, args), unread, train_dataset, eval_dataset)
 
 
-def read_student_prompts(args: TrainingArguments, train_dataset: Any, eval_dataset: Any) -> tuple[Any, Any]:
+def read_student_prompts(args: TrainingArguments, train_dataset: Data, eval_dataset: Data) -> tuple[Data, Data]:
     """Read prompts, with their images, for distillation."""
-    reader, unread = Reader(Task.GRPO, args.dataset_columns), ("video", "videos", *_OF_TEMPLATE)
-    return _read(reader, unread, train_dataset, "train"), _read(reader, unread, eval_dataset, "eval")
+    return _read_both(Reader.of(Task.GRPO, args), ("video", "videos", *_OF_TEMPLATE), train_dataset, eval_dataset)
 
 
 def _joined(row: Row) -> Row:
@@ -66,13 +67,16 @@ def _joined(row: Row) -> Row:
     return {"messages": row["prompt"] + row["completion"]}
 
 
-def read_conversations(args: TrainingArguments, dataset: Any, name: str) -> Any:
-    """Read `messages` for GKD, whose collator also takes tokens with a `prompt` that is already rendered."""
-    if isinstance(dataset, dict):
-        return type(dataset)({key: read_conversations(args, item, key) for key, item in dataset.items()})
+def _read_messages(reader: Reader, dataset: Data, name: str) -> Data:
     names = column_names(dataset) if is_readable(dataset) else ["input_ids"]
     if "input_ids" in names or ("prompt" in names and "messages" in names):
         return dataset
-    dataset = _read(Reader(Task.SFT, args.dataset_columns, joins_text=True), _OF_TEMPLATE, dataset, name)
+    dataset = _read(reader, _OF_TEMPLATE, dataset, name)
     is_split = "completion" in column_names(dataset)
     return dataset.map(_joined, remove_columns=["prompt", "completion"]) if is_split else dataset
+
+
+def read_conversations(args: TrainingArguments, dataset: Data, name: str) -> Data:
+    """Read `messages` for GKD, whose collator also takes tokens with a `prompt` that is already rendered."""
+    reader = replace(Reader.of(Task.SFT, args), joins_text=True)
+    return each_dataset(partial(_read_messages, reader), dataset, name)

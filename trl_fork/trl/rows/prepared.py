@@ -4,18 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
 
-import pyarrow as pa
-import pyarrow.compute as pc
-from datasets import Dataset, IterableDataset
-from transformers import TrainingArguments
+from datasets import IterableDataset
 
 from ..media import Row
-from ..media.scanning import with_columns
 from ..trainer.utils import global_then_local_main_first
+from .bad_rows import BadRows
 from .reading.layouts import Layout
-from .reading.storage import Data, is_readable, map_rows
+from .reading.storage import Data
 from .render import Renderer
-from .screen import Screen, screened
+from .screen import Screen
+from .truncation import Truncation
+from .verdicts import DROPS, screened, verdict_of
 
 
 class Mode(Enum):
@@ -45,6 +44,8 @@ class Prepared:
             is trained on.
         is_own, is_packed (`bool`):
             Whether its tokens are made from its text, rather than given, and whether `final` is packed.
+        truncation (`Truncation`, *optional*):
+            How the rows are cut, if that happens before the collator.
         warnings (`list[str]`):
             What reading said of columns that it left out.
     """
@@ -58,6 +59,7 @@ class Prepared:
     layout: Layout | None = None
     is_own: bool = True
     is_packed: bool = False
+    truncation: Truncation | None = None
     warnings: list[str] = field(default_factory=list)
     tap: Tap = field(default_factory=Tap)
 
@@ -66,30 +68,19 @@ class Prepared:
         self.whole = dataset
         return dataset.filter(self.tap, with_indices=True) if isinstance(dataset, IterableDataset) else dataset
 
-    def screen(self, screen: Screen, dataset: Data, num_proc: int | None) -> Data:
+    def screen(self, dataset: Data, screen: Screen | None, num_proc: int | None) -> Data:
+        """Record each row's fate, as `screen` and `truncation` decide it, and return the rows that are kept."""
+        drops = self.truncation is not None and self.truncation.drops
+        if screen is None and not drops:
+            return self.keep_whole(dataset)
         with global_then_local_main_first():
-            return screened(self.keep_whole(screen.judged(dataset, num_proc)), self.name, screen.bad_rows)
+            dataset = dataset if screen is None else screen.judged(dataset, num_proc)
+            dataset = self.truncation.judged(dataset) if self.truncation and drops else dataset
+            bad_rows = BadRows() if screen is None else screen.bad_rows
+            return screened(self.keep_whole(dataset), self.name, bad_rows, may_be_empty=drops)
 
-
-def _cut(table: pa.Table, length: int) -> pa.Table:
-    columns = {name: pc.list_slice(table[name].combine_chunks(), 0, length) for name in table.column_names}
-    labels = columns["labels"]
-    rows = pc.list_parent_indices(labels).filter(pc.not_equal(labels.flatten(), -100))
-    return pa.table(columns | {"is_trained": pc.is_in(pa.array(range(len(table))), rows.unique())})
-
-
-def cut_at_end(dataset: Data, args: TrainingArguments) -> Dataset | None:
-    """Cut SFT's rows as its trainer does, but in Arrow, which takes a tenth of the time. `None` if that cannot be done."""
-    is_plain = isinstance(dataset, Dataset) and is_readable(dataset) and dataset.format["type"] is None
-    if not is_plain or args.max_length is None or args.truncation_mode != "keep_start":
-        return None
-    tokens = dataset.select_columns(["input_ids", "labels"]).with_format("arrow")
-    with global_then_local_main_first():
-        cut = map_rows(
-            tokens, _cut, args.max_length, batched=True, fn_kwargs={"length": args.max_length}, desc="Truncating"
-        )
-    kept = pc.indices_nonzero(cut.data["is_trained"]).to_pylist()
-    rest = dataset.remove_columns(tokens.column_names)
-    cut = cut.with_format(None).remove_columns("is_trained")
-    dataset = with_columns(rest, cut) if rest.column_names else cut
-    return dataset.select(kept) if len(kept) < len(dataset) else dataset
+    def final_row(self, row: Row) -> Row | None:
+        """Return what the collator gets of a row of `whole`, or `None` if the row is dropped."""
+        if not verdict_of(row).keys().isdisjoint(DROPS):
+            return None
+        return row if self.truncation is None else self.truncation.cut(row)

@@ -1,11 +1,9 @@
 """Render a dataset's rows once, keep their tokens if asked, and say which would teach nothing."""
 
 import json
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,6 @@ import pyarrow as pa
 from datasets import Dataset, IterableDataset
 from jinja2 import TemplateError
 
-from ..escaping import warn
 from ..media import ROW_INDEX, Row, has_media, image_size, naming_row, undecoded
 from ..media.lengths import ImageLengths
 from ..media.scanning import with_columns
@@ -23,33 +20,7 @@ from .example import COLUMNS, Example
 from .reading.storage import Data, map_rows, rows_of
 from .render import Encoded, Renderer, Tokens
 from .task import Task
-
-
-# A column of what is wrong with each row, as JSON. It is cached with the tokens, so a cached dataset is warned of too.
-VERDICT = "trl_verdict"
-DROPPED, BAD = "dropped", "bad"
-_LISTED = 20
-NOTES = {
-    "identical": "are identical pairs: they have the same chosen and rejected answer, at least within `max_length`, "
-    "and so no preference to learn. Remove such rows, or raise `max_length` if the answers differ later.",
-    "others": "have tool results or user turns inside an answer, which are scored as if the model had written them. "
-    "Set `assistant_only_loss=True` to leave them out.",
-    "tag": "mention `<image>`, `<video>` or the model's placeholder, but have no image or video, so that is trained as "
-    "text. Add the media if they are missing.",
-    "prompt": "have a prompt that changes when the answer follows. A prompt ends in {} at inference, but not before its "
-    "answer, so the answer is trained from where they part. To avoid that, use a chat template that writes the prompt "
-    "the same way in both, or end the prompt on a token boundary.",
-    "turns": "have turns that are not trained, since the tokens before them fill `max_length`. Raise it.",
-}
-
-Verdict = dict[
-    str, str
-]  # for `DROPPED` the reason, for `BAD` the error, and for each of `NOTES` that applies, its detail
-
-
-def verdict_of(row: object) -> Verdict:
-    """What screening found in a row. The reason under `DROPPED` continues the phrase "Row N of the dataset"."""
-    return json.loads(row.get(VERDICT) or "{}") if isinstance(row, Mapping) else {}
+from .verdicts import BAD, DROPPED, VERDICT, Verdict, screened, verdict_of
 
 
 def _from_tokens(row: Row) -> Encoded:
@@ -235,69 +206,6 @@ class Screen:
         )
         added = map_rows(text, self._of_batch, key, desc=label, **{"batch_size": 256} | options)
         return with_columns(dataset, added)
-
-
-@dataclass
-class _Tally:
-    """Keeps the rows that are not dropped, and counts the verdicts."""
-
-    name: str
-    is_stream: bool
-    bad_rows: BadRows
-    bad: dict[int, str] = field(default_factory=dict)
-    rows: defaultdict[str, dict[int, str]] = field(default_factory=lambda: defaultdict(dict))
-    details: Verdict = field(default_factory=dict)
-
-    def __call__(self, row: Row, index: int) -> bool:
-        verdict = verdict_of(row)
-        index = row.get(ROW_INDEX, index)
-        if BAD in verdict:
-            self.bad[index] = verdict[BAD]
-            if self.is_stream:
-                self.bad_rows.in_stream(self.bad, index, self.name)
-            return False
-        for kind, detail in verdict.items():
-            detail = f"Row {index} of the {self.name} dataset {detail}" if kind == DROPPED else detail
-            self.details.setdefault(kind, detail)
-            is_new = self.is_stream and index not in self.rows[kind]
-            self.rows[kind][index] = f"{index}: {detail}" if kind == "turns" else str(index)
-            count = len(self.rows[kind])
-            if is_new and kind == DROPPED:
-                warn(f"Dropped a row ({count:,} so far). {detail}")
-            elif is_new and (count <= 10 or count % 1000 == 0):
-                note = NOTES[kind].format(detail)
-                warn(
-                    f"Row {self.rows[kind][index]} of the {self.name} dataset is among the rows ({count:,} so far) that {note}"
-                )
-        return DROPPED not in verdict
-
-    def announce(self, total: int) -> None:
-        for kind, rows in self.rows.items():
-            listed = ", ".join(islice(rows.values(), _LISTED))
-            more = f" and {len(rows) - _LISTED:,} more" if len(rows) > _LISTED else ""
-            share = f"{len(rows):,} of {total:,} rows of the {self.name} dataset (rows {listed}{more})"
-            detail = self.details[kind]
-            warn(f"Dropped {share}. {detail}" if kind == DROPPED else f"{share} {NOTES[kind].format(detail)}")
-
-
-def screened(judged: Dataset | IterableDataset, name: str, bad_rows: BadRows) -> Dataset | IterableDataset:
-    """Drop the rows that are too long or bad, and warn of every verdict. A stream is screened as it is read."""
-    tally = _Tally(name, isinstance(judged, IterableDataset), bad_rows)
-    if isinstance(judged, IterableDataset):
-        result = judged.filter(tally, with_indices=True)
-        is_empty = next(iter(result), None) is None
-    else:
-        view = judged.select_columns([key for key in (VERDICT, ROW_INDEX) if key in judged.column_names])
-        rows = (row for batch in view.with_format(None).iter(4096) for row in rows_of(batch))
-        kept = [index for index, row in enumerate(rows) if row[VERDICT] is None or tally(row, index)]
-        bad_rows(tally.bad, len(judged), name)
-        result, is_empty = judged.select(kept) if len(kept) < len(judged) else judged, not kept
-    if is_empty and DROPPED in tally.rows:
-        count = len(tally.rows[DROPPED])
-        raise ValueError(f"No row of the {name} dataset is left: all {count:,} are too long. {tally.details[DROPPED]}")
-    if isinstance(judged, Dataset):
-        tally.announce(len(judged))
-    return result.remove_columns(VERDICT)
 
 
 def screened_prompts(dataset: Dataset | IterableDataset, renderer: Renderer, name: str, bad_rows: BadRows) -> Data:

@@ -27,10 +27,10 @@ from .. import (
     SFTTrainer,
 )
 from ..adapters import is_adapter_folder
+from ..adapters.stages import load_processor
 from ..cli.slips import refuse_unknown
 from ..escaping import escape
 from ..label_check import LabelReport
-from ..trainer.utils import model_accepts_images
 from .file_arguments import FileParser, FileScriptArguments, fits_task, load_splits
 
 
@@ -114,8 +114,7 @@ def _weightless_model(model_args: ModelConfig, args: Any, task: str) -> tuple[An
     # `chat_template_path` may add tokens, and there are no weights to draw their embeddings from
     resize = model.resize_token_embeddings
     model.resize_token_embeddings = lambda *sizes, **options: resize(*sizes, **options | {"mean_resizing": False})
-    processor_class = transformers.AutoProcessor if model_accepts_images(model) else transformers.AutoTokenizer
-    return model, processor_class.from_pretrained(folder, **kwargs)
+    return model, load_processor(model, folder, **kwargs)
 
 
 def _write(path: Path, reports: list[LabelReport]) -> None:

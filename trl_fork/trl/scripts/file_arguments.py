@@ -278,7 +278,7 @@ def load_rows(
     from ..mixing.additions import with_references, with_system_prompt
     from ..mixing.sources import Loading
     from ..rewards.calling import refuse_missing_arguments
-    from ..rows import Reader, Task
+    from ..rows import Reader
     from ..rows.bad_rows import BadRows
     from ..rows.reading.layouts import is_internal
     from ..rows.reading.storage import column_names
@@ -297,7 +297,7 @@ def load_rows(
     if bad_rows.skips and os.environ.get("RANK", "0") == "0":
         bad_rows.start_anew()
     loading = Loading(
-        Reader(Task(task), getattr(args, "dataset_columns", None), getattr(args, "dataset_text_field", "text")),
+        Reader.of(task, args),
         seed=args.seed if args.data_seed is None else args.data_seed,
         streaming=options.dataset_streaming or bool(mixture.datasets and mixture.streaming),
         encoding=options.dataset_encoding,

@@ -4,7 +4,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +84,7 @@ class Job:
         options, args = self.options, self.args
         train, test = load_rows(options, args, task, self.mixture, [with_rows_as_given])
         chosen = test if held_out and test is not None else train
-        reader = Reader(task, args.dataset_columns, args.dataset_text_field, joins_text=True)  # type: ignore[arg-type]
+        reader = replace(Reader.of(task, args), joins_text=True)
         file = options.dataset_eval_file if chosen is test else None
         file = None if options.dataset_transform else file or options.dataset_name
         datasets = list(chosen.values()) if isinstance(chosen, dict) else [chosen]

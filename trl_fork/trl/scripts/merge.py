@@ -10,12 +10,13 @@ from typing import Any
 import torch
 import transformers
 
-from ..adapters.folders import has_file, hub_options, is_adapter_folder
+from ..adapters.folders import is_adapter_folder
 from ..adapters.loading import load_adapter_folder
 from ..adapters.merging import merged, probe_logits, refuse_different
+from ..adapters.stages import saved_processor
 from ..adapters.stops import add_stop_token
 from ..escaping import escape
-from ..trainer.utils import changes_base_weights, create_model_from_path, get_config_model_id, model_accepts_images
+from ..trainer.utils import changes_base_weights, create_model_from_path
 
 
 def _dequantized(path: str, architecture: Any, **kwargs: Any) -> Any:
@@ -32,10 +33,7 @@ def _dequantized(path: str, architecture: Any, **kwargs: Any) -> Any:
 
 
 def _save(model: Any, folder: Path, options: dict[str, Any]) -> None:
-    source = get_config_model_id(model.config)
-    if has_file(source, "tokenizer_config.json", **hub_options(options)):
-        kind = transformers.AutoProcessor if model_accepts_images(model) else transformers.AutoTokenizer
-        processor = kind.from_pretrained(source, **options)
+    if (processor := saved_processor(model, **options)) is not None:
         processor.save_pretrained(folder)
         if model.can_generate():
             add_stop_token(model, getattr(processor, "tokenizer", processor).eos_token_id)

@@ -1,9 +1,8 @@
 """Decide how each of a trainer's datasets gets to the collator, and do the part that the trainer does not."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from datasets import Dataset, IterableDataset
 from transformers import ProcessorMixin, TrainingArguments
@@ -18,10 +17,12 @@ from ..rows.bad_rows import BadRows
 from ..rows.example import ANSWER_MEDIA_COLUMNS, COLUMNS
 from ..rows.prepared import Mode, Prepared
 from ..rows.reading.layouts import READ_FROM
-from ..rows.reading.reader import Reading
+from ..rows.reading.reader import Reading, text_field_of
 from ..rows.reading.storage import Data, column_names, is_readable
 from ..rows.screen import Screen
 from ..rows.templates import keeping_reasoning
+from ..rows.truncation import Truncation
+from .upstream_preparation import UpstreamPreparation
 from .utils import global_then_local_main_first
 
 
@@ -30,9 +31,6 @@ _PREFIX_ATTENTION = (
 )
 _OWN_SUFFIX = "Use another model, or write a `data_collator` that passes `suffix`."
 _GIVEN_LABELS = {"input_ids", "labels", "completion_mask", "assistant_masks"}
-
-# A trainer's own preparation of a dataset. Unless it `cuts`, it only tokenizes.
-Upstream = Callable[..., Data]
 
 
 @dataclass(frozen=True)
@@ -94,9 +92,7 @@ class RowPipeline:
         return plain
 
     def reader(self, processing_class: object, args: TrainingArguments) -> Reader:
-        text_field = getattr(args, "dataset_text_field", "text")
-        joins_text = not isinstance(processing_class, ProcessorMixin)
-        return Reader(self.task, getattr(args, "dataset_columns", None), text_field, joins_text, args.dataset_num_proc)
+        return Reader.of(self.task, args, processing_class)
 
     def read(self, dataset: Data, name: str, reader: Reader, is_formatted: bool = False) -> Reading:
         if is_formatted or (self.collation.is_subclass and self.collation.gets_all):
@@ -151,7 +147,7 @@ class RowPipeline:
         known = ["ref_chosen_logps", "ref_rejected_logps"]
         if not self.collation.encodes:
             return ["video", "videos", *known] if self.has_media else []
-        return [*COLUMNS, ROW_INDEX, *self.task.tokens, *known, getattr(args, "dataset_text_field", "text")]
+        return [*COLUMNS, ROW_INDEX, *self.task.tokens, *known, text_field_of(args)]
 
     def _refusing_media(self, dataset: Data, name: str, is_vlm: bool) -> Data:
         remedy = NEEDS_VISION_MODEL
@@ -176,40 +172,35 @@ class RowPipeline:
             return False
         return "input_ids" not in column_names(dataset)  # any later row of a stream may have media
 
-    def _screen(self, prepared: Prepared, args: TrainingArguments, **options: Any) -> Screen:
+    def _screen(self, prepared: Prepared, args: TrainingArguments) -> Screen:
         limit = args.max_length if getattr(args, "truncation_mode", "keep_start") == "keep_start" else None
-        text_field = getattr(args, "dataset_text_field", "text")
         return Screen(
-            self.task, prepared.renderer, text_field, limit, prepared.name, bad_rows=BadRows.of(args), **options
+            self.task, prepared.renderer, text_field_of(args), limit, prepared.name, bad_rows=BadRows.of(args)
         )
 
     def _leave_to_collator(self, prepared: Prepared, dataset: Data, args: TrainingArguments) -> Data:
-        prepared.mode, prepared.renderer = (
-            Mode.BATCHWISE,
-            replace(prepared.renderer, beside_media=prepared.renderer.is_vlm),
-        )
+        prepared.mode = Mode.BATCHWISE
+        prepared.renderer = replace(prepared.renderer, beside_media=prepared.renderer.is_vlm)
         if self.task is Task.KTO and not self.collation.gets_all:
-            dataset = refuse_media(
-                dataset, prepared.name, "KTO reads no video: pass its frames as `images`.", has_video
-            )
+            remedy = "KTO reads no video: pass its frames as `images`."
+            dataset = refuse_media(dataset, prepared.name, remedy, has_video)
         if not is_readable(dataset):  # a transform may be slow, and is run for each batch
             return dataset
-        screen = self._screen(prepared, args, is_lenient=self.collation.is_subclass)
-        return prepared.screen(screen, with_row_index(dataset), args.dataset_num_proc)
+        screen = replace(self._screen(prepared, args), is_lenient=self.collation.is_subclass)
+        return prepared.screen(with_row_index(dataset), screen, args.dataset_num_proc)
 
     def _leave_to_trainer(
-        self, prepared: Prepared, dataset: Data, args: TrainingArguments, upstream: Upstream
+        self, prepared: Prepared, dataset: Data, args: TrainingArguments, upstream: UpstreamPreparation
     ) -> Data:
         """Take the tokens that the rows have, or that the trainer makes of rows that are the user's business."""
         if self.task is Task.KTO:
-            return upstream(dataset, cuts=True)
+            return dataset
         if self.task is not Task.DPO or prepared.is_own or "prompt_ids" not in column_names(dataset):
-            dataset = upstream(dataset, cuts=False)
-        if self.task is Task.SFT:
-            return upstream(prepared.keep_whole(dataset), cuts=True)
-        return prepared.screen(self._screen(prepared, args), dataset, args.dataset_num_proc)
+            dataset = upstream.tokenize(dataset)
+        screen = None if self.task is Task.SFT else self._screen(prepared, args)
+        return prepared.screen(dataset, screen, args.dataset_num_proc)
 
-    def _render(self, prepared: Prepared, dataset: Data, args: TrainingArguments, upstream: Upstream) -> Data:
+    def _render(self, prepared: Prepared, dataset: Data, args: TrainingArguments) -> Data:
         task, names = self.task, column_names(dataset)
         if prepared.layout is not None and prepared.layout.is_chat:
             prepared.renderer = keeping_reasoning(prepared.renderer, dataset, prepared.name, task is Task.REWARD)
@@ -218,27 +209,31 @@ class RowPipeline:
             dataset = dataset.map(extract_prompt)
         if task is Task.KTO and "chosen" in names:
             dataset = unpair_preference_dataset(with_row_index(dataset))
-        screen = self._screen(prepared, args, columns=task.tokens)
+        screen = replace(self._screen(prepared, args), columns=task.tokens)
         if task is Task.DPO and not (self.collation.is_default or self.collation.encodes):
             screen.columns = task.tokens[:3]  # only trl's own collators know the masks
         if task is Task.SFT:
-            screen.limit = None  # the trainer cuts its rows, or packs them
-        dataset = prepared.screen(screen, dataset, args.dataset_num_proc)
-        return upstream(dataset, cuts=True) if task.answers == 1 else dataset
+            screen.limit = None  # `prepared.truncation` decides
+        return prepared.screen(dataset, screen, args.dataset_num_proc)
 
-    def _tokenize(self, prepared: Prepared, reading: Reading, args: TrainingArguments, upstream: Upstream) -> Data:
-        dataset, prepared.mode = reading.dataset, Mode.TOKENIZED
+    def _tokenize(
+        self, prepared: Prepared, reading: Reading, args: TrainingArguments, upstream: UpstreamPreparation
+    ) -> Data:
+        dataset, prepared.mode, prepared.is_packed = reading.dataset, Mode.TOKENIZED, upstream.is_packed
         if not is_readable(dataset):
-            return upstream(dataset, cuts=True)
+            return upstream.finish(dataset)
         names = column_names(dataset)
         prepared.is_own = "input_ids" not in names if self.task is Task.SFT else reading.has_text
+        prepared.truncation = Truncation.of(args, upstream.is_packed) if self.task is Task.SFT else None
         dataset = self._refusing_media(dataset, prepared.name, prepared.renderer.is_vlm)
         has_labels = self.task is Task.SFT and not _GIVEN_LABELS.isdisjoint(names)
         # The user's own collator may look for the EOS that the trainer adds to plain text
         wants_eos = self.collation.gets_all and not (reading.layout and reading.layout.is_chat)
         if has_labels or wants_eos or not reading.has_text:
-            return self._leave_to_trainer(prepared, dataset, args, upstream)
-        return self._render(prepared, dataset, args, upstream)
+            dataset = self._leave_to_trainer(prepared, dataset, args, upstream)
+        else:
+            dataset = self._render(prepared, dataset, args)
+        return upstream.finish(dataset, prepared.truncation) if self.task.answers == 1 else dataset
 
     def prepare(
         self,
@@ -246,8 +241,7 @@ class RowPipeline:
         name: str,
         renderer: Renderer,
         args: TrainingArguments,
-        upstream: Upstream | None = None,
-        is_formatted: bool = False,
+        upstream: UpstreamPreparation | None = None,
     ) -> Prepared:
         """
         Read, render and screen one dataset.
@@ -255,6 +249,7 @@ class RowPipeline:
         Without `upstream`, the rows are left for the collator to encode.
         """
         prepared = Prepared(name, renderer, dataset, dataset, dataset)
+        is_formatted = upstream is not None and upstream.is_formatted
         if not self.collation.is_skipped and (upstream is not None or self.collation.encodes):
             reading = self.read(dataset, name, self.reader(renderer.processing_class, args), is_formatted)
             self.surveyed, prepared.layout, prepared.warnings = None, reading.layout, reading.warnings

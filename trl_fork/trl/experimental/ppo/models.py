@@ -3,14 +3,13 @@
 from typing import Any
 
 import torch
-import transformers
 from accelerate.utils import is_peft_model
 from torch import nn
 from transformers.integrations import is_deepspeed_zero3_enabled
 
-from ...adapters.folders import has_file
+from ...adapters.stages import load_stage
 from ...escaping import warn
-from ...trainer.utils import create_model_from_path, frozen_copy, get_config_model_id, model_accepts_images
+from ...trainer.utils import frozen_copy, get_config_model_id
 from .batches import backbone, plain_model
 
 
@@ -21,19 +20,9 @@ def load_model(model: Any, args: Any, is_scorer: bool = False) -> Any:
     kwargs = {"trust_remote_code": args.trust_remote_code} | (args.model_init_kwargs or {})
     if args.distributed_state.num_processes > 1 or args.deepspeed_plugin is not None:
         kwargs["device_map"] = None
-    if not is_scorer:
-        return create_model_from_path(model, **kwargs)
-    kwargs |= {"revision": None, "num_labels": 1}
-    return create_model_from_path(model, transformers.AutoModelForSequenceClassification, **kwargs)
-
-
-def saved_processor(model: Any, args: Any) -> Any:
-    """The tokenizer or processor that was saved with a model, if there is one."""
-    path = get_config_model_id(getattr(model, "config", None))
-    if not path or not has_file(path, "tokenizer_config.json"):
-        return None
-    kind = transformers.AutoProcessor if model_accepts_images(model) else transformers.AutoTokenizer
-    return kind.from_pretrained(path, trust_remote_code=args.trust_remote_code)
+    if is_scorer:
+        kwargs["revision"] = None
+    return load_stage(model, is_scorer, **kwargs)
 
 
 def copy_of(model: Any, args: Any) -> Any:

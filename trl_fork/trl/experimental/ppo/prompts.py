@@ -3,9 +3,11 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from datasets import Dataset, IterableDataset
+from transformers import TrainingArguments
 
 from ...adapters.stops import end_of_turn
 from ...escaping import warn
@@ -13,7 +15,7 @@ from ...media import refuse_media
 from ...rows import Example, Reader, Renderer, Task
 from ...rows.bad_rows import BadRows
 from ...rows.collate import TRAINED, Batcher
-from ...rows.reading.storage import is_readable
+from ...rows.reading.storage import Data, each_dataset, is_readable
 from ...rows.screen import screened_prompts
 from ...trainer.isolation import stop_token_ids
 from .batches import IMAGE_ROWS
@@ -53,10 +55,12 @@ def _held(stream: IterableDataset, count: int | None) -> Dataset:
     return Dataset.from_list(rows, features=stream.features, on_mixed_types="use_json")
 
 
-def read_prompts(dataset: Any, name: str, args: Any, collator: TokenizingCollator) -> Any:
+def read_prompts(dataset: Data, name: str, args: TrainingArguments, collator: TokenizingCollator) -> Data:
     """Return a dataset, or a dictionary of them, with a `prompt` column. A custom collator gets its rows as they are."""
-    if isinstance(dataset, dict):
-        return {key: read_prompts(item, key, args, collator) for key, item in dataset.items()}
+    return each_dataset(partial(_read, args, collator), dataset, name)
+
+
+def _read(args: TrainingArguments, collator: TokenizingCollator, dataset: Data, name: str) -> Data:
     if isinstance(dataset, IterableDataset):
         batch = (
             args.per_device_train_batch_size * args.gradient_accumulation_steps * args.distributed_state.num_processes
@@ -65,9 +69,7 @@ def read_prompts(dataset: Any, name: str, args: Any, collator: TokenizingCollato
         if name == "train" and not updates:
             raise ValueError("A stream has no length. Set `total_episodes` or `max_steps`.")
         dataset = _held(dataset, updates * batch if name == "train" else None)
-    reader = Reader(
-        Task.PPO, args.dataset_columns, joins_text=not collator.renderer.is_vlm, num_proc=args.dataset_num_proc
-    )
+    reader = Reader.of(Task.PPO, args, collator.renderer.processing_class)
     if not collator.collator.only_pads or not is_readable(dataset):
         return reader.renamed(dataset)
     reading = reader(dataset, name)

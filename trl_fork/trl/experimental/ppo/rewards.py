@@ -1,7 +1,7 @@
 """Reward functions that are called as `GRPOTrainer` calls them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
@@ -9,15 +9,19 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
-from ...rewards.calling import call_reward_function, reward_arguments
-from ...trainer.utils import get_callable_name
+from ...rewards.calling import RewardFunction, by_unique_name, call_reward_function, reward_arguments
 from .batches import Batch
 
 
 class RewardFunctions:
     """Sums the user's functions, each times its weight. One that returns `None` for a row does not apply to it."""
 
-    def __init__(self, functions: Any, has_reward_model: bool, weights: list[float] | None) -> None:
+    def __init__(
+        self,
+        functions: RewardFunction | list[RewardFunction] | None,
+        has_reward_model: bool,
+        weights: list[float] | None,
+    ) -> None:
         functions = [] if functions is None else functions if isinstance(functions, list | tuple) else [functions]
         if any(isinstance(function, nn.Module) or not callable(function) for function in functions):
             raise TypeError("`reward_funcs` takes functions. Pass a model as `reward_model`.")
@@ -32,10 +36,7 @@ class RewardFunctions:
             )
         self.has_reward_model = has_reward_model
         self.model_weight, self.weights = weights[0], weights[has_reward_model:]
-        self.functions: dict[str, Callable[..., Any]] = {}
-        for index, function in enumerate(functions):
-            name = get_callable_name(function)
-            self.functions[f"{name}_{index}" if name in self.functions else name] = function
+        self.functions = by_unique_name(functions)
         self._logged: defaultdict[str, list[float]] = defaultdict(list)
 
     def _arguments(self, trainer: Any, batch: Batch, rows: list[Any]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Give the reward model each prompt and answer as `RewardTrainer` gave them to it."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -66,9 +65,7 @@ class RewardReader:
             )
 
     def _ids(self, row: Mapping[str, Any], answer: str) -> list[int]:
-        example = Example.from_text(row, Task.PPO)
-        answers = [[{"role": "assistant", "content": answer}] if example.is_chat else answer]
-        return self.renderer(replace(example, answers=answers).without_prompt()).sequences[0].ids
+        return self.renderer(Example.from_text(row, Task.PPO).answered(answer)).sequences[0].ids
 
     def __call__(self, model: Any, batch: Batch, rows: list[Mapping[str, Any]]) -> Tensor:
         """The score of each row's response: `(rows,)`."""

@@ -13,24 +13,24 @@ from typing import Any
 import datasets
 import pyarrow.compute as pc
 from datasets import Dataset, Features, IterableDataset, Json, Value
+from transformers import ProcessorMixin, TrainingArguments
 
 from ...escaping import escape, warn
 from ...media import MEDIA_COLUMNS, Row, naming_row, undecoded
 from ...media.scanning import with_columns
-from ..bad_rows import refusal
 from ..task import Task
 from .conversion import convert
 from .layouts import ANSWERS, GIVEN_SYSTEM, READ_FROM, TOKENS, Layout, is_internal, known_names, recognise
 from .numbers import NUMBERS, number_in, unread_margins, with_numbers
 from .storage import Data, column_names, is_readable, leaves, map_rows, restored, rows_of, stored, tables
 from .turns import LOSS_KEYS
+from .weights import check_weight, refuse_weight, refusing_weights
 
 
 _SAMPLE = 100  # rows that a layout is recognised from
 _OWN_COLUMNS = ("prompt", "completion", "chosen", "rejected", "messages", "conversations")
 _SIMPLE_TURNS = datasets.List({"role": Value("string"), "content": Value("string")})
 _SIMPLE_ROLES = {"system", "user", "assistant", "tool"}
-_NUMBER = re.compile(r"-?\d+(\.\d*)?")
 _FILE_NAME = re.compile(r"[/\\]|\.\w{2,4}$|^data:")
 
 
@@ -155,6 +155,13 @@ class Reader:
                 f"`dataset_columns` maps our names to your columns, but {unknown} are not among ours: {sorted(known)}."
             )
 
+    @classmethod
+    def of(cls, task: str, args: TrainingArguments, processing_class: object = None) -> "Reader":
+        """Return the reader that a config describes. With a tokenizer, each turn's content is read as one string."""
+        joins_text = processing_class is not None and not isinstance(processing_class, ProcessorMixin)
+        columns, num_proc = getattr(args, "dataset_columns", None), getattr(args, "dataset_num_proc", None)
+        return cls(Task(task), columns, text_field_of(args), joins_text, num_proc)
+
     @property
     def mapped(self) -> dict[str, str]:
         """`columns`, without those that it leaves out."""
@@ -278,9 +285,8 @@ class Reader:
 
     def check(self, dataset: Dataset | IterableDataset, name: str) -> None:
         """Raise now if the dataset's layout is unknown or ambiguous, as far as its first rows show."""
-        self(
-            dataset.take(_SAMPLE) if isinstance(dataset, IterableDataset) or len(dataset) > _SAMPLE else dataset, name
-        )
+        is_long = isinstance(dataset, IterableDataset) or len(dataset) > _SAMPLE
+        replace(self, num_proc=None)(dataset.take(_SAMPLE) if is_long else dataset, name)
 
     def __call__(self, dataset: Data, name: str = "train") -> Reading:
         """Read `dataset`. Its rows keep their order, and if none has to change, it stays the very same object."""
@@ -294,7 +300,7 @@ class Reader:
         layout = self._layout(rows, name)
         if self.task.answers:
             self._refuse_unread_mapping(given, layout, name)
-            dataset = _refusing_weights(dataset, [key for key in LOSS_KEYS if key in rows[0]], name)
+            dataset = refusing_weights(dataset, [key for key in LOSS_KEYS if key in rows[0]], name)
         labels = [column for column in ("video", "videos") if _holds_labels([row.get(column) for row in rows])]
         warnings = [
             f"The `{column}` column of the {name} dataset holds no files or frames, so it is not read."
@@ -360,6 +366,11 @@ class Reader:
         return datasets.concatenate_datasets([rest, converted], axis=1)
 
 
+def text_field_of(args: TrainingArguments) -> str:
+    """Return the column of running text. Only SFT's config has a field for it."""
+    return getattr(args, "dataset_text_field", "text")
+
+
 def how_to_train(answer: str, question: str) -> str:
     """The remedy for a column of answers beside one that is read as running text."""
     mapping = json.dumps({"question": question, "answer": answer}, ensure_ascii=False)
@@ -371,7 +382,7 @@ def _read_row(
 ) -> Row:
     renamed = {ours: row[theirs] for theirs, ours in renames.items() if theirs in row}
     if has_weights:
-        _refuse_weight(name, renamed, index)
+        refuse_weight(name, renamed, index)
     return renamed if converter is None else converter(renamed, index)
 
 
@@ -379,37 +390,6 @@ def _has_conversations(mixture: Data) -> bool:
     if isinstance(mixture, Dataset):
         return any(mixture.data[READ_FROM].unique().to_pylist())
     return any(row[READ_FROM] for row in islice(undecoded(mixture), _SAMPLE))
-
-
-def check_weight(row: Row) -> None:
-    for key in LOSS_KEYS:
-        value = str(row.get(key)).strip().lower()
-        is_weight = key.endswith(("weight", "scale")) and _NUMBER.fullmatch(value) and float(value) != 1
-        if is_weight or value in ("0", "false"):
-            raise ValueError(
-                f"it has `{key}: {value}`, but every row is trained fully. Remove such rows, or set `dataset_columns` to "
-                f'{{"{key}": null}} if the column means something else.'
-            )
-
-
-def _refuse_weight(name: str, row: Row, index: int) -> bool:
-    with naming_row(index, name):
-        check_weight(row)
-    return True
-
-
-def _refusing_weights(dataset: Dataset | IterableDataset, keys: list[str], name: str) -> Dataset | IterableDataset:
-    if keys and isinstance(dataset, IterableDataset):
-        return dataset.filter(partial(_refuse_weight, name), with_indices=True)
-    causes = {}
-    for index, row in enumerate(dataset.select_columns(keys).with_format(None) if keys else ()):
-        try:
-            _refuse_weight(name, row, index)
-        except ValueError as error:
-            causes[index] = str(error)
-    if causes:
-        raise refusal(causes, len(dataset))
-    return dataset
 
 
 def _holds_labels(values: list[Any]) -> bool:

@@ -1,6 +1,7 @@
 """Get conversations out of Arrow, and back into it, as they were meant."""
 
 import base64
+import copy
 import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -26,6 +27,20 @@ def is_readable(dataset: Data) -> bool:
     if isinstance(dataset, Dataset):
         return dataset.format["type"] != "custom"
     return isinstance(dataset, IterableDataset)
+
+
+def each_dataset(change: Callable[[Data, str], Data], datasets: Data, name: str) -> Data:
+    """Call `change` with a dataset and its name, or with each one in a dictionary. `None`, or a key, stays as it is."""
+    if not isinstance(datasets, dict):
+        return datasets if datasets is None or isinstance(datasets, str) else change(datasets, name)
+    result = copy.copy(datasets)
+    result.update({key: each_dataset(change, item, key) for key, item in datasets.items()})
+    return result
+
+
+def by_name(datasets: Data, name: str = "eval") -> dict[str, Data]:
+    """Return a dictionary of datasets, given that, one dataset, or `None`."""
+    return datasets if isinstance(datasets, dict) else {} if datasets is None else {name: datasets}
 
 
 def column_names(dataset: Dataset | IterableDataset) -> list[str]:

@@ -46,13 +46,13 @@ class TurnPipeline(RowPipeline):
     def _is_batchwise(self, dataset: Data, args: TrainingArguments, is_formatted: bool) -> bool:
         return True
 
-    def _screen(self, prepared: Prepared, args: TrainingArguments, **options: Any) -> Screen:
-        return TurnScreen(**vars(super()._screen(prepared, args, **options)))
+    def _screen(self, prepared: Prepared, args: TrainingArguments) -> Screen:
+        return TurnScreen(**vars(super()._screen(prepared, args)))
 
 
-def split_turns(trainer: Any, args: TrainingArguments, formatting_func: object) -> None:
+def split_turns(trainer: RowHooks, args: TrainingArguments, formatting_func: object) -> None:
     """With `train_each_turn`, give a trainer that has surveyed its rows the pipeline for that."""
-    if not args.train_each_turn:
+    if not args.train_each_turn or trainer._trl_rows is None:
         return
     collation = trainer._trl_rows.collation
     clashes = {

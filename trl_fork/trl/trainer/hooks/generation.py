@@ -13,6 +13,7 @@ from ...generation_eval.evaluator import evaluate_questions
 from ...generation_eval.metrics import resolve_metrics
 from ...generation_eval.questions import Question, build_questions
 from ...rows import Reader, Renderer, Task
+from ...rows.reading.storage import by_name
 from ..isolation import forked_rng, restored_modes
 from .rows import RowHooks
 
@@ -51,9 +52,8 @@ def set_up_generation(trainer: Any, raw_eval_dataset: Any) -> None:
             "`predict_with_generate=True`, but there is no eval dataset, so nothing is generated in training. Pass "
             "`eval_dataset`, or on the command line --dataset_eval_file or --eval_strategy."
         )
-    if not isinstance(raw, dict):
-        raw, prepared = ({} if raw is None else {"eval": raw}), {"eval": prepared}
-    trainer._trl_questions = Questions([(prepared[name], _ask(trainer, rows, name)) for name, rows in raw.items()])
+    known = [(by_name(prepared)[name], _ask(trainer, rows, name)) for name, rows in by_name(raw).items()]
+    trainer._trl_questions = Questions(known)
 
 
 def _read_for_generation(trainer: Any, dataset: Any, name: str) -> Any:

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, Sampler
 from ...media import MEDIA_COLUMNS, has_media, undecoded
 from ...rows import Task
 from ...rows.example import TEXT_COLUMNS, prompt_key
+from ...rows.reading.reader import text_field_of
 from .rows import RowHooks
 
 
@@ -59,6 +60,4 @@ class GroupingHooks(RowHooks):
         if self._trl_rows is None or not self.args.group_by_prefix:
             return super()._get_train_sampler(train_dataset)
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
-        return PrefixSampler(
-            self.train_dataset, self._trl_rows.task, getattr(self.args, "dataset_text_field", "text"), seed
-        )
+        return PrefixSampler(self.train_dataset, self._trl_rows.task, text_field_of(self.args), seed)

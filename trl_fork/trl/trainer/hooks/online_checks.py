@@ -10,7 +10,7 @@ from ...label_check.reading import file_findings
 from ...label_check.rendering import show
 from ...label_check.sources import STREAM_ROWS
 from ...rows import Renderer
-from ...rows.reading.storage import Data, column_names, is_readable
+from ...rows.reading.storage import Data, by_name, column_names, is_readable
 from ...run_check.watch import Rollout
 from .run import RunHooks
 
@@ -29,15 +29,12 @@ def _scan(trainer: Any, dataset: Data, name: str, max_rows: int) -> LabelReport:
 class OnlineCheckHooks(RunHooks):
     def show_labels(self) -> list[LabelReport]:
         """Print the first prompt of each dataset as the model gets it, with the findings, and return the reports."""
-        evals = self.eval_dataset if isinstance(self.eval_dataset, dict) else {"eval": self.eval_dataset}
         reports = []
-        for name, dataset in {"train": self.train_dataset, **evals}.items():
-            if dataset is not None:
-                reports.append(
-                    _scan(self, dataset, name, len(dataset) if isinstance(dataset, Dataset) else STREAM_ROWS)
-                )
-                reports[-1].findings += file_findings(dataset, name, self.args)
-                show(reports[-1].render)
+        for name, dataset in (by_name(self.train_dataset, "train") | by_name(self.eval_dataset)).items():
+            report = _scan(self, dataset, name, len(dataset) if isinstance(dataset, Dataset) else STREAM_ROWS)
+            report.findings += file_findings(dataset, name, self.args)
+            show(report.render)
+            reports.append(report)
         return reports
 
     def _trl_first_findings(self) -> list[Finding]:

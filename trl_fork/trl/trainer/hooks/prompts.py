@@ -17,7 +17,7 @@ from ...rows.bad_rows import BadRows
 from ...rows.collate import TOKEN_TYPES, Batcher, joined, process
 from ...rows.example import COLUMNS
 from ...rows.reading.layouts import best_layout, known_layouts
-from ...rows.reading.storage import Data, column_names, is_readable
+from ...rows.reading.storage import Data, by_name, column_names, each_dataset, is_readable
 from ...rows.render import Encoded
 from ...rows.screen import screened_prompts
 from ..utils import global_then_local_main_first
@@ -74,14 +74,15 @@ class Prompts:
         self.videos: list[dict[str, Any]] | None = None  # the inputs of each row that is being scored
         self._batch: _Generating | None = None
 
-    def read(self, dataset: Any, name: str, processing_class: object, args: TrainingArguments) -> Any:
+    def read(self, dataset: Data, name: str, processing_class: object, args: TrainingArguments) -> Data:
         """Return a dataset, or a dictionary of them, with a `prompt` column in trl's format."""
-        if isinstance(dataset, dict):
-            return {key: self.read(item, key, processing_class, args) for key, item in dataset.items()}
+        return each_dataset(partial(self._read, processing_class, args), dataset, name)
+
+    def _read(self, processing_class: object, args: TrainingArguments, dataset: Data, name: str) -> Data:
         if not is_readable(dataset):
             return dataset
         is_vlm, names = isinstance(processing_class, ProcessorMixin), column_names(dataset)
-        reader = Reader(Task.GRPO, args.dataset_columns, joins_text=not is_vlm)
+        reader = Reader.of(Task.GRPO, args, processing_class)
         has_layout = args.dataset_columns or best_layout(known_layouts(Task.GRPO), names, ())
         if (
             getattr(self.trainer, "environment_factories", None) is not None
@@ -225,7 +226,7 @@ class PromptHooks(Trainer):
         return Prompts(weakref.proxy(self))  # so that `del trainer` frees the model at once
 
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
-        held = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+        held = by_name(self.eval_dataset).values()
         is_new = not isinstance(eval_dataset, dict) and all(eval_dataset is not item for item in held)
         if self._trl_prompts.has_read and is_new and eval_dataset is not self.train_dataset:
             eval_dataset = self._trl_prompts.read(eval_dataset, "eval", self.processing_class, self.args)

@@ -1,6 +1,5 @@
 """Give a trainer its `RowPipeline`. Nothing here acts on a trainer that skipped trl's constructor."""
 
-import copy
 import functools
 import inspect
 from collections.abc import Callable
@@ -11,9 +10,9 @@ from transformers import Trainer, TrainingArguments
 from ...media import Row
 from ...rows import Renderer, Task
 from ...rows.positions import position_limit, refuse_long_rows
-from ...rows.prepared import Mode, Prepared, cut_at_end
-from ...rows.reading.storage import Data
+from ...rows.reading.storage import Data, each_dataset
 from ..row_pipeline import Collation, RowPipeline
+from ..upstream_preparation import UpstreamPreparation
 
 
 class RowHooks(Trainer):
@@ -43,12 +42,19 @@ def survey(
     return first
 
 
-def renderer_of(trainer: Any, processing_class: object, args: TrainingArguments) -> Renderer:
+def pipeline_of(trainer: RowHooks) -> RowPipeline:
+    if trainer._trl_rows is None:
+        raise ValueError(f"{type(trainer).__name__} skipped trl's constructor, so its rows cannot be prepared here.")
+    return trainer._trl_rows
+
+
+def renderer_of(trainer: RowHooks, processing_class: object, args: TrainingArguments) -> Renderer:
+    rows = pipeline_of(trainer)
     renderer = Renderer(processing_class, assistant_only=getattr(args, "assistant_only_loss", False))
-    if trainer._trl_rows.task is Task.SFT:
+    if rows.task is Task.SFT:
         trains_prompt = not trainer.completion_only_loss
         renderer = Renderer(processing_class, trainer.chat_template, trains_prompt, args.assistant_only_loss)
-    return trainer._trl_rows.renderer(renderer)
+    return rows.renderer(renderer)
 
 
 def collated_columns(trainer: RowHooks) -> list[str]:
@@ -62,24 +68,27 @@ def named_datasets(trainer: Trainer) -> dict[str, Data]:
 
 
 def _prepare(
-    trainer: Any, dataset: Data, processing_class: object, args: TrainingArguments, name: str, *more: Any
-) -> Prepared:
-    rows = trainer._trl_rows
+    trainer: RowHooks,
+    processing_class: object,
+    args: TrainingArguments,
+    dataset: Data,
+    name: str,
+    upstream: UpstreamPreparation | None = None,
+) -> Data:
+    rows = pipeline_of(trainer)
     if hasattr(trainer, "train_dataset"):  # after construction, keep only what the trainer still holds
         held = [id(item) for item in named_datasets(trainer).values()]
         rows.preparations = [item for item in rows.preparations if id(item.final) in held]
-    return rows.prepare(dataset, name, renderer_of(trainer, processing_class, args), args, *more)
+    return rows.prepare(dataset, name, renderer_of(trainer, processing_class, args), args, upstream).final
 
 
 def prepare_media(
-    trainer: RowHooks, dataset: Any, processing_class: object, args: TrainingArguments, name: str
-) -> Any:
+    trainer: RowHooks, dataset: Data, processing_class: object, args: TrainingArguments, name: str
+) -> Data:
     """Read and screen a dataset, or a dictionary of them, where the trainer prepares none because of images."""
-    if not trainer._is_vision_dataset or trainer._trl_rows is None or dataset is None or isinstance(dataset, str):
+    if not trainer._is_vision_dataset or trainer._trl_rows is None:
         return dataset
-    if isinstance(dataset, dict):
-        return {key: prepare_media(trainer, item, processing_class, args, key) for key, item in dataset.items()}
-    return _prepare(trainer, dataset, processing_class, args, name).final
+    return each_dataset(functools.partial(_prepare, trainer, processing_class, args), dataset, name)
 
 
 def prepares_rows(prepare: Callable[..., Data]) -> Callable[..., Data]:
@@ -90,20 +99,9 @@ def prepares_rows(prepare: Callable[..., Data]) -> Callable[..., Data]:
         if self._trl_rows is None:
             return prepare(self, *positional, **named)
         given = inspect.signature(prepare).bind(self, *positional, **named).arguments
-
-        def upstream(dataset: Data, cuts: bool) -> Data:
-            arguments = given | {"dataset": dataset, "args": copy.copy(given["args"])}
-            if not cuts:
-                arguments["args"].max_length, arguments["args"].shuffle_dataset = None, False
-            elif given.get("packing") is False and (cut := cut_at_end(dataset, given["args"])) is not None:
-                arguments["dataset"], arguments["args"].max_length = cut, None
-            if "packing" in given:
-                arguments |= {"formatting_func": None} if cuts else {"packing": False}
-            return prepare(**arguments)
-
-        options = given["processing_class"], given["args"], given["dataset_name"], upstream
-        prepared = _prepare(self, given["dataset"], *options, given.get("formatting_func") is not None)
-        prepared.is_packed = prepared.mode is Mode.TOKENIZED and given.get("packing", False)
-        return prepared.final
+        upstream = UpstreamPreparation(prepare, given)
+        return _prepare(
+            self, given["processing_class"], given["args"], given["dataset"], given["dataset_name"], upstream
+        )
 
     return wrapper

@@ -7,6 +7,7 @@ from transformers import Trainer
 
 from ...label_check import Finding
 from ...label_check.overlap import overlap
+from ...rows.reading.storage import Data, by_name
 from ...run_check.setup import setup_faults
 from ...run_check.watch import Rollout, RunWatch
 
@@ -14,7 +15,7 @@ from ...run_check.watch import Rollout, RunWatch
 _OVERLAP_SECONDS = 1.0
 
 
-def whole_dataset(trainer: Trainer, dataset: Any) -> Any:
+def whole_dataset(trainer: Trainer, dataset: Data) -> Data:
     """Return one of a trainer's datasets with no row dropped, and so with the user's row numbers."""
     rows = getattr(trainer, "_trl_rows", None)
     prepared = rows and rows.preparation_of(dataset)
@@ -39,7 +40,7 @@ class RunHooks(Trainer):
         rates = [group.get("initial_lr", group["lr"]) for group in self.optimizer.param_groups]
         faults = setup_faults(model, self.args, max(float(rate or 0) for rate in rates))
         findings = [Finding.of(fault, None, "train", self.args) for fault in faults]
-        evals = self.eval_dataset if isinstance(self.eval_dataset, dict) else {"eval": self.eval_dataset}
+        evals = by_name(self.eval_dataset)
         for name, dataset in evals.items():
             seconds = _OVERLAP_SECONDS / len(evals)
             both = whole_dataset(self, self.train_dataset), whole_dataset(self, dataset)
