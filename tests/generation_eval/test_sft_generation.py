@@ -33,10 +33,10 @@ QUESTIONS = ["Why?", "What is the longest river?", "Hi", "Name a colour.", "Wher
 ROWS = [{"prompt": question, "completion": "yes", "id": index} for index, question in enumerate(QUESTIONS)]
 
 
-def trainer_for(rows=ROWS, model=None, train=None, trainer_kwargs=None, **kwargs):
+def trainer_for(rows=ROWS, model=None, train=None, **kwargs):
     dataset = Dataset.from_list(rows) if isinstance(rows, list) else rows
     options = {"predict_with_generate": True, "generation_kwargs": {"max_new_tokens": LIMIT}, "max_steps": 2}
-    options |= {"per_device_eval_batch_size": 2, "eval_dataset": dataset} | (trainer_kwargs or {})
+    options |= {"per_device_eval_batch_size": 2, "eval_dataset": dataset}
     return build("sft", dataset if train is None else train, model, **options | kwargs)
 
 
@@ -89,7 +89,7 @@ def test_only_the_checkpoints_stop_tokens_apply():
         do_sample=True, temperature=5.0, repetition_penalty=9.0, min_new_tokens=5, eos_token_id=[3, stop]
     )
     seen = []
-    trainer = trainer_for(model=model, trainer_kwargs={"compute_metrics": lambda p: seen.append(p) or {"mine": 1}})
+    trainer = trainer_for(model=model, compute_metrics=lambda p: seen.append(p) or {"mine": 1})
     metrics = trainer.evaluate()
 
     expected = [ids[: ids.index(stop) + 1] if stop in ids else ids for ids in plain]
@@ -126,7 +126,7 @@ def test_chat_rows_with_tools_and_template_kwargs():
 def test_a_reasoning_template_gets_its_inference_prompt():
     tokenizer = load()[1]
     tokenizer.chat_template = (files("trl") / "chat_templates/qwen3_thinking_2507.jinja").read_text(encoding="utf-8")
-    trainer = trainer_for([{"messages": user("Hi") + assistant("Yo")}], trainer_kwargs={"processing_class": tokenizer})
+    trainer = trainer_for([{"messages": user("Hi") + assistant("Yo")}], processing_class=tokenizer)
     trainer.evaluate()
     key = "prediction" if TRANSFORMERS_4 else "reasoning"  # it takes a response schema to know unfinished reasoning
     assert written(trainer, key=key) == expected_text([chat_prompt("Hi") + "<think>\n"])
@@ -214,7 +214,7 @@ def test_a_custom_metric_picks_the_best_model_and_stops_early():
     scores = iter([1, 3, 2, 9])
     trainer = trainer_for(
         generation_metrics=[lambda predictions, references, id: {"mine": next(scores), "last": id[-1]}],
-        trainer_kwargs={"callbacks": [EarlyStoppingCallback(1)]},
+        callbacks=[EarlyStoppingCallback(1)],
         **dict(eval_strategy="steps", save_strategy="steps", eval_steps=1, save_steps=1, max_steps=9),
         **dict(load_best_model_at_end=True, metric_for_best_model="mine"),
     )
@@ -230,9 +230,7 @@ def test_training_is_unaffected(lora):
         kwargs = {"peft_config": pytest.importorskip("peft").LoraConfig(target_modules=["v_proj"])} if lora else {}
         options = {"eval_strategy": "steps", "eval_steps": 1, "learning_rate": 0.05, "predict_with_generate": generate}
         sampling = {"do_sample": True, "max_new_tokens": LIMIT}
-        trainer = trainer_for(
-            model=checkpoint(attention_dropout=0.3), trainer_kwargs=kwargs, generation_kwargs=sampling, **options
-        )
+        trainer = trainer_for(model=checkpoint(attention_dropout=0.3), **kwargs, generation_kwargs=sampling, **options)
         trainer.train()
         weights.append(torch.cat([parameter.flatten() for parameter in trainer.model.parameters()]))
     assert torch.equal(*weights)
@@ -286,7 +284,7 @@ def generation_mean_length(predictions, references):
         ({"generation_metrics": [generation_mean_length]}, "Two metrics are named"),
         ({"generation_metrics": [lambda predictions, references: "good"]}, "returned 'good'"),
         ({"generation_max_samples": 0}, "must be at least 1"),
-        ({"trainer_kwargs": {"preprocess_logits_for_metrics": lambda logits, labels: logits}}, "there are no logits"),
+        ({"preprocess_logits_for_metrics": lambda logits, labels: logits}, "there are no logits"),
     ],
 )
 def test_options_that_cannot_give_a_score(options, cause):

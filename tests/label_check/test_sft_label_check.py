@@ -22,11 +22,11 @@ TOKENS = {"input_ids": [1, 20, 21, 22, 3], "labels": [-100, -100, 21, 22, 3]}
 SKIP = {"dataset_kwargs": {"skip_prepare_dataset": True}}
 
 
-def trainer_for(rows, model_type="llama", tokenizer=None, trainer_kwargs=None, **kwargs):
+def trainer_for(rows, model_type="llama", tokenizer=None, **kwargs):
     dataset = Dataset.from_list(rows) if isinstance(rows, list) else rows
     model = checkpoint(model_type, **({"vocab_size": 1024} if tokenizer and len(tokenizer) > 300 else {}))
     options = {"max_steps": 2, "per_device_train_batch_size": 4, "processing_class": tokenizer}
-    return build("sft", dataset, model, **options | (trainer_kwargs or {}) | kwargs)
+    return build("sft", dataset, model, **options | kwargs)
 
 
 def found(trainer, dataset=None):
@@ -137,7 +137,7 @@ def test_a_collator_that_masks_eos_with_the_padding():
     tokenizer.pad_token = EOS
     collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
     rows = [{"prompt": "ab", "completion": "cd"}, {"prompt": "a", "completion": "bcd"}]
-    trainer = trainer_for(rows, tokenizer=tokenizer, trainer_kwargs={"data_collator": collator})
+    trainer = trainer_for(rows, tokenizer=tokenizer, data_collator=collator)
     assert found(trainer) == {"eos_not_trained": [0, 1], "prompt_trained": [0, 1]}
 
 
@@ -146,7 +146,7 @@ def test_a_sorting_collator_that_labels_its_padding():
         batch = load()[1].pad([{"input_ids": row["input_ids"]} for row in rows[::-1]], return_tensors="pt")
         return {**batch, "labels": batch["input_ids"]}
 
-    trainer = trainer_for([{"text": "a"}, {"text": "longer"}], trainer_kwargs={"data_collator": collator})
+    trainer = trainer_for([{"text": "a"}, {"text": "longer"}], data_collator=collator)
     assert found(trainer) == {"padding_trained": [0]}
 
 
@@ -171,7 +171,7 @@ def test_roles_that_the_template_skips():
 
 
 def test_an_ignored_formatting_func():
-    kwargs = {"trainer_kwargs": {"formatting_func": lambda row: "Formatted."}}
+    kwargs = {"formatting_func": lambda row: "Formatted."}
     assert found(trainer_for(MESSAGES[:1], **kwargs)) == {"content_lost": [0]}
     assert found(trainer_for([{"question": "Hi"}], **kwargs)) == {}
 
@@ -212,7 +212,7 @@ def test_a_stream_states_its_bound(limit, partial):
 
 def test_other_datasets_and_later_edits():
     empty = Dataset.from_list([{"prompt": "Ho", "completion": " ho"}, {"prompt": "Hi", "completion": ""}])
-    trainer = trainer_for(PLAIN, trainer_kwargs={"eval_dataset": {"dev": empty}})
+    trainer = trainer_for(PLAIN, eval_dataset={"dev": empty})
     for dataset in ("dev", empty, empty.select([0, 1]), trainer.eval_dataset["dev"]):
         assert found(trainer, dataset) == {"empty_completion": [1]}
     trainer.train_dataset = trainer.train_dataset.map(lambda row: {"labels": [*row["labels"][:-1], -100]})
@@ -256,7 +256,7 @@ def test_the_check_changes_nothing():
 
     weights = []
     for check in (False, True):
-        kwargs = {"trainer_kwargs": {"data_collator": Collator()}, "check_dataset_labels": check}
+        kwargs = {"data_collator": Collator(), "check_dataset_labels": check}
         trainer = trainer_for(copy.deepcopy([TOKENS | {"labels": TOKENS["input_ids"]}] * 6), **kwargs)
         trainer.train()
         weights.append(trainer.model.lm_head.weight)
@@ -284,7 +284,7 @@ def test_a_collator_that_spoils_the_labels(code, spoil):
         ids = torch.tensor([row["input_ids"] for row in rows])
         return {"input_ids": ids, "labels": spoil(ids)}
 
-    assert found(trainer_for([TOKENS], trainer_kwargs={"data_collator": collate})) == {code: [0]}
+    assert found(trainer_for([TOKENS], data_collator=collate)) == {code: [0]}
 
 
 def test_text_that_a_collator_loses():
@@ -297,7 +297,7 @@ def test_text_that_a_collator_loses():
 
     rows = [{"prompt": "Tree?", "completion": completion} for completion in (" Elm.", " An Oak tree.")]
     options = SKIP | {"remove_unused_columns": False, "completion_only_loss": False}
-    assert found(trainer_for(rows, trainer_kwargs={"data_collator": collate}, **options)) == {"content_lost": [1]}
+    assert found(trainer_for(rows, data_collator=collate, **options)) == {"content_lost": [1]}
 
 
 def test_a_collator_that_fails_is_reported_with_the_row():
@@ -306,9 +306,7 @@ def test_a_collator_that_fails_is_reported_with_the_row():
         assert 77 not in ids, "unlucky"
         return {"input_ids": ids, "labels": ids}
 
-    trainer = trainer_for(
-        [TOKENS, TOKENS | {"input_ids": [1, 77, 21, 22, 3]}], trainer_kwargs={"data_collator": collate}
-    )
+    trainer = trainer_for([TOKENS, TOKENS | {"input_ids": [1, 77, 21, 22, 3]}], data_collator=collate)
     with pytest.raises(ValueError, match="fails on row 1 of the train dataset: unlucky"):
         trainer.check_labels()
 

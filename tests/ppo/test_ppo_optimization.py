@@ -19,11 +19,11 @@ def scorer():
         return AutoModelForSequenceClassification.from_pretrained(checkpoint(), num_labels=1)
 
 
-def trainer_for(policy=None, reward=None, value=None, prompts=PROMPTS, trainer_kwargs=None, **kwargs):
+def trainer_for(policy=None, reward=None, value=None, prompts=PROMPTS, **kwargs):
     dataset = Dataset.from_dict({"input_ids": prompts})
     options = {"max_steps": 1, "num_ppo_epochs": 1, "learning_rate": 1e-3, "eval_dataset": dataset}
     options |= {"processing_class": load()[1], "reward_model": reward or scorer(), "value_model": value or scorer()}
-    return build("ppo", dataset, policy or load()[0], **options | (trainer_kwargs or {}) | kwargs)
+    return build("ppo", dataset, policy or load()[0], **options | kwargs)
 
 
 def weights(*models):
@@ -112,7 +112,7 @@ def test_intervals_epochs_and_a_stop_request(tmp_path):
             control.should_training_stop = state.global_step == 6
 
     options = {"logging_steps": 2, "eval_strategy": "steps", "eval_steps": 3, "save_strategy": "epoch", "max_steps": 9}
-    trainer = trainer_for(output_dir=str(tmp_path), trainer_kwargs={"callbacks": [Stop()]}, **options)
+    trainer = trainer_for(output_dir=str(tmp_path), callbacks=[Stop()], **options)
     assert trainer.train().global_step == 6
     steps = {
         key: [entry["step"] for entry in trainer.state.log_history if key in entry]

@@ -51,9 +51,9 @@ def rows_of(lengths, seed=0, tokens=range(10, 250)):
 ROWS = rows_of([(12, 3, 7), (2, 9, 1), (20, 2, 2), (5, 1, 4)])
 
 
-def trainer_for(rows=ROWS, model=None, trainer_kwargs=None, **kwargs):
+def trainer_for(rows=ROWS, model=None, **kwargs):
     options = {"prefix_sharing": True, "max_steps": 2, "per_device_train_batch_size": 2, "optim": "sgd"}
-    options |= {"learning_rate": 0.01, "eval_dataset": Dataset.from_list(rows)} | (trainer_kwargs or {})
+    options |= {"learning_rate": 0.01, "eval_dataset": Dataset.from_list(rows)}
     return build("dpo", Dataset.from_list(rows), model, **options | kwargs)
 
 
@@ -122,7 +122,7 @@ def test_architectures(model_type, bf16):
     path, (plain, tokenizer) = checkpoint(model_type, **MODELS[model_type]), load(model_type, **MODELS[model_type])
     plain.set_attn_implementation("eager")
     options = {"loss_type": "sft", "bf16": bf16, "model_init_kwargs": attention}
-    trainer = trainer_for(model=path, trainer_kwargs={"processing_class": tokenizer}, **options)
+    trainer = trainer_for(model=path, processing_class=tokenizer, **options)
     assert_equals_plain_model(trainer, plain, ROWS, tolerance=0.1 if bf16 else 1e-3)
 
 
@@ -155,7 +155,7 @@ def test_options(options):
 @pytest.mark.parametrize("model_type", ["mixtral", "gpt_oss"])
 def test_a_routers_loss_and_attention_sinks(model_type):
     path = checkpoint(model_type, num_local_experts=4, num_experts_per_tok=2, head_dim=8, sliding_window=5)
-    options = {"trainer_kwargs": {"processing_class": load()[1]}, "router_aux_loss_coef": 0.5}
+    options = {"processing_class": load()[1], "router_aux_loss_coef": 0.5}
     assert assert_same_training(model=path, **options) == {1}
 
 
@@ -185,7 +185,7 @@ EXPERTS = {
 def test_recurrent_layers(model_type, config):
     rows = [*ROWS, ROWS[0] | {"prompt_ids": ROWS[0]["prompt_ids"][:7] + [9]}]
     plain, tokenizer = load(model_type, **DELTA_NET, **config)
-    options = {"trainer_kwargs": {"processing_class": tokenizer}, "loss_type": "sft", "router_aux_loss_coef": 0.0}
+    options = {"processing_class": tokenizer, "loss_type": "sft", "router_aux_loss_coef": 0.0}
     trainer, shapes = trainer_for(rows, checkpoint(model_type, **DELTA_NET, **config), **options), set()
     projection = tried(trainer).model.model.layers[0].linear_attn.out_proj
     projection.register_forward_pre_hook(lambda module, args: shapes.add(args[0].shape[:2]))
@@ -198,7 +198,7 @@ def test_recurrent_layers(model_type, config):
 def test_recurrent_layers_under_lora():
     peft_config = pytest.importorskip("peft").LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")
     options = {"peft_config": peft_config, "processing_class": load()[1]}
-    assert assert_same_training(model=checkpoint("qwen3_5_text", **DELTA_NET), trainer_kwargs=options) == {1}
+    assert assert_same_training(model=checkpoint("qwen3_5_text", **DELTA_NET), **options) == {1}
 
 
 def test_a_batch_that_rescales_its_rotary_positions_runs_as_it_is():
@@ -222,7 +222,7 @@ def test_learned_positions_count_the_padding_on_the_left():
 def test_an_adapter_with_virtual_tokens_is_refused():
     peft_config = pytest.importorskip("peft").PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     with pytest.raises(ValueError, match="would not be exact.*adds or looks for tokens"):
-        trainer_for(trainer_kwargs={"peft_config": peft_config})
+        trainer_for(peft_config=peft_config)
 
 
 @pytest.mark.skipif(TRANSFORMERS_4, reason="The checkpoints are built with the classes of transformers 5")
@@ -239,7 +239,7 @@ def test_the_trial_leaves_quantized_layers_in_training_mode():
     layer, modes = model.model.layers[0].mlp.up_proj, []
     layer.register_forward_pre_hook(lambda module, args: modes.append(module.training))
     peft_config = pytest.importorskip("peft").LoraConfig(target_modules=["q_proj"])
-    trainer_for(model=model, trainer_kwargs={"peft_config": peft_config}).train()
+    trainer_for(model=model, peft_config=peft_config).train()
     assert isinstance(layer, bitsandbytes.nn.Linear4bit) and set(modes) == {True}
 
 
@@ -265,7 +265,7 @@ def test_a_planner_of_ones_own():
 
 def test_lora():
     peft_config = pytest.importorskip("peft").LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")
-    assert assert_same_training(trainer_kwargs={"peft_config": peft_config}) == {1}
+    assert assert_same_training(peft_config=peft_config) == {1}
 
 
 @pytest.mark.parametrize("kind, height", [("left", 1), ("hole", 4), ("unknown input", 4)])
@@ -279,9 +279,7 @@ def test_a_custom_collators_batches(kind, height, caplog):
         extra = {"logits_to_keep": 0} if kind == "unknown input" else {}
         return {"input_ids": ids, "attention_mask": (ids != 0).long(), "completion_mask": completion, **extra}
 
-    assert assert_same_training(trainer_kwargs={"data_collator": collator}, per_device_eval_batch_size=2, **SKIP) == {
-        height
-    }
+    assert assert_same_training(data_collator=collator, per_device_eval_batch_size=2, **SKIP) == {height}
     assert ("`prefix_sharing` is skipped" in caplog.text) == (height > 1)
 
 
@@ -354,7 +352,7 @@ def test_generation_and_saving_are_unaffected(tmp_path):
 )
 def test_what_cannot_be_exact_is_refused(model_type, config, options, message):
     with pytest.raises(ValueError, match=f"would not be exact.*{message}"):
-        options |= {"trainer_kwargs": {"processing_class": load()[1]}}
+        options |= {"processing_class": load()[1]}
         trainer_for(model=checkpoint(model_type, **config), **options).train()
 
 

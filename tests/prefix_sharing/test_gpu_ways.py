@@ -22,7 +22,7 @@ BRANCHES = [row | {"prompt_ids": list(range(20, 80))} for row in rows_of([(1, 2,
 def test_flash_attention(model_type, config, rows, is_public, monkeypatch):
     monkeypatch.setattr("trl.prefix_sharing.kernels._HAS_VARLEN_ATTN", is_public)
     plain, tokenizer = load(model_type, **config)
-    options = {"trainer_kwargs": {"processing_class": tokenizer}, "loss_type": "sft", **CPU}
+    options = {"processing_class": tokenizer, "loss_type": "sft", **CPU}
     with flash_on_cpu() as calls:
         trainer = tried(trainer_for(rows, checkpoint(model_type, **config), **options))
         calls.clear()

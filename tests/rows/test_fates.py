@@ -2,12 +2,11 @@ import numpy as np
 import pytest
 from datasets import Dataset
 
+from tests.tiny_checkpoints import arguments, load
 from trl import SFTConfig
 from trl.rows import Renderer
 from trl.rows.prepared import Prepared
 from trl.rows.truncation import Truncation
-
-from ..tiny_checkpoints import arguments, load
 
 
 def random_rows(count=300):

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig, PreTrainedModel
 from transformers.utils import is_peft_available
 
 from .folders import has_file, hub_options, is_adapter_folder
 
 
-def _vocabulary_size(config: Any, weights: dict[str, Any], base: Any) -> int:
+def _vocabulary_size(config: Any, weights: dict[str, Any], base: PreTrainedModel) -> int:
     """The number of rows that the embedding had when the adapter was trained."""
     embedding = next(name for name, module in base.named_modules() if module is base.get_input_embeddings())
     for key, weight in weights.items():
@@ -22,7 +22,7 @@ def _vocabulary_size(config: Any, weights: dict[str, Any], base: Any) -> int:
     return max(base.config.get_text_config().vocab_size, max(indices, default=0) + 1)
 
 
-def _with_adapter(base: Any, config: Any, weights: dict[str, Any], needs_head: bool) -> Any:
+def _with_adapter(base: PreTrainedModel, config: Any, weights: dict[str, Any], needs_head: bool) -> Any:
     import peft
 
     config.inference_mode = False

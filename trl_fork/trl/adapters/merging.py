@@ -3,11 +3,16 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+from transformers import PreTrainedModel
+
+
+if TYPE_CHECKING:
+    from peft import PeftModel
 
 
 _TOLERANCE = 1e-3  # of the largest value
@@ -31,7 +36,7 @@ def _computing_in_float32(model: nn.Module) -> Iterator[None]:
 
 
 @torch.no_grad()
-def probe_logits(model: Any) -> Tensor:
+def probe_logits(model: PreTrainedModel) -> Tensor:
     """Return the logits, computed in float32, for a short probe that includes the last token id."""
     size = model.config.get_text_config().vocab_size
     ids = torch.linspace(0, size - 1, 12).long()[None]
@@ -69,11 +74,11 @@ def _merge_layer(name: str, layer: Any, dtype: torch.dtype) -> None:
     _round(base, dtype)
 
 
-def merged(model: Any, dtype: torch.dtype) -> Any:
+def merged(model: "PeftModel", dtype: torch.dtype) -> PreTrainedModel:
     """Return the base of a `PeftModel`, with the adapter in its weights, in `dtype`. `model` is used up."""
     from peft.tuners.tuners_utils import BaseTunerLayer
 
-    base = model.eval().get_base_model()
+    base: PreTrainedModel = model.eval().get_base_model()
     config, head = base.config.get_text_config(), base.get_output_embeddings()
     is_tied = head is not None and getattr(
         config, "tie_word_embeddings", getattr(base.config, "tie_word_embeddings", False)

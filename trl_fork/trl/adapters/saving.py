@@ -4,14 +4,19 @@ import copy
 import re
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import safetensors.torch
 import torch
 import torch.nn.functional as F
 from accelerate.utils import is_peft_model
+from transformers import PreTrainedModel
 
 from ..escaping import warn
+
+
+if TYPE_CHECKING:
+    from peft import PeftModel
 
 
 _WEIGHTS = "adapter_model.safetensors"
@@ -19,19 +24,20 @@ _AS_TRAINED = "adapter_as_trained.safetensors"
 _VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)  # what `--max-lora-rank` takes, from its default on
 
 
-def remember_start(model: Any) -> Any:
+def remember_start(model: "PeftModel") -> "PeftModel":
     """Keep the first weights of a new adapter that takes them out of the base, as PiSSA does."""
     from peft import get_peft_model_state_dict
 
     weights = get_peft_model_state_dict(model, save_embedding_layers=False)
-    model.adapter_start = {name: weight.cpu().clone() for name, weight in weights.items() if ".lora_" in name}
+    start = {name: weight.cpu().clone() for name, weight in weights.items() if ".lora_" in name}
+    model.adapter_start = start  # type: ignore[assignment]
     return model
 
 
-def _subtract_start(model: Any, folder: Path) -> None:
+def _subtract_start(model: "PeftModel", folder: Path) -> None:
     """Against the original base, the update is BA - B₀A₀: a plain LoRA of twice the rank."""
     weights = safetensors.torch.load_file(folder / _WEIGHTS)
-    for name, start in model.adapter_start.items():
+    for name, start in vars(model)["adapter_start"].items():
         start = start.to(weights[name].dtype)
         is_b = ".lora_B." in name
         weights[name] = torch.cat([weights[name], -start if is_b else start], dim=int(is_b))
@@ -45,13 +51,13 @@ def _subtract_start(model: Any, folder: Path) -> None:
     config.save_pretrained(folder)
 
 
-def _make_uniform(model: Any, folder: Path) -> None:
+def _make_uniform(model: "PeftModel", folder: Path) -> None:
     """Give every layer one rank and one alpha, since servers ignore `rank_pattern` and `alpha_pattern`."""
     weights = safetensors.torch.load_file(folder / _WEIGHTS)
     config = copy.deepcopy(model.active_peft_config)  # its `r` is the largest
     for a in [name for name in weights if name.endswith(".lora_A.weight")]:
         b, lacking = a.replace(".lora_A.", ".lora_B."), config.r - len(weights[a])
-        scaling = model.get_submodule(a.removesuffix(".lora_A.weight")).scaling[model.active_adapter]
+        scaling = vars(model.get_submodule(a.removesuffix(".lora_A.weight")))["scaling"][model.active_adapter]
         weights[a] = F.pad(weights[a], (0, 0, 0, lacking))
         weights[b] = F.pad(weights[b] * (scaling * config.r / config.lora_alpha), (0, lacking))
     safetensors.torch.save_file(weights, folder / _WEIGHTS, {"format": "pt"})
@@ -59,14 +65,14 @@ def _make_uniform(model: Any, folder: Path) -> None:
     config.save_pretrained(folder)
 
 
-def _is_uneven_stack(model: Any) -> bool:
+def _is_uneven_stack(model: "PeftModel") -> bool:
     """A stack names each layer by its whole escaped path, which also marks one that an earlier release has saved."""
     config = model.active_peft_config
     layers = [*getattr(config, "rank_pattern", ()), *getattr(config, "alpha_pattern", ())]
     return bool(layers) and all("\\." in layer for layer in layers)
 
 
-def _warn_of_limits(model: Any, folder: Path) -> None:
+def _warn_of_limits(model: "PeftModel", folder: Path) -> None:
     config = model.active_peft_config
     if getattr(config, "use_dora", False):
         warn(
@@ -89,13 +95,14 @@ def _warn_of_limits(model: Any, folder: Path) -> None:
         warn(f"The LoRA in {folder} has rank {rank}, which is past vLLM's default limit. To serve it there, {remedy}.")
 
 
-def export_adapter(model: Any, output_dir: str) -> None:
+def export_adapter(model: "PeftModel", output_dir: str) -> None:
     """Finish a folder that `model` was just saved to. A checkpoint also keeps the weights as they are trained."""
     folder = Path(output_dir)
     if not is_peft_model(model):
         return
     if model.can_generate():
-        model.get_base_model().generation_config.to_json_file(folder / "generation_config.json")
+        base: PreTrainedModel = model.get_base_model()
+        base.generation_config.to_json_file(folder / "generation_config.json")
     if re.fullmatch(r"(tmp-)?checkpoint-\d+", folder.name):
         if _is_uneven_stack(model) and model.active_adapter == "default":
             shutil.copyfile(folder / _WEIGHTS, folder / _AS_TRAINED)
@@ -114,7 +121,7 @@ def export_adapter(model: Any, output_dir: str) -> None:
     _warn_of_limits(model, folder)
 
 
-def restore_stack(model: Any, checkpoint: str | Path) -> bool:
+def restore_stack(model: "PeftModel", checkpoint: str | Path) -> bool:
     """Load a stack's weights as they were trained, if the checkpoint has them. Return whether it has."""
     path = Path(checkpoint, _AS_TRAINED)
     if not (is_peft_model(model) and path.is_file()):
@@ -125,7 +132,7 @@ def restore_stack(model: Any, checkpoint: str | Path) -> bool:
     return True
 
 
-def restore_adapter(model: Any, checkpoint: str) -> None:
+def restore_adapter(model: "PeftModel", checkpoint: str) -> None:
     """If a checkpoint has the reference's adapter in a folder, older `Trainer`s load that one and forget the policy's."""
     folder = Path(checkpoint)
     if is_peft_model(model) and "default" in model.peft_config and (folder / "ref").is_dir():

@@ -9,13 +9,17 @@ know nothing of this.
 import copy
 import re
 from dataclasses import dataclass, fields
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from accelerate.utils import is_peft_model
 from torch import Tensor, nn
 
 from .saving import remember_start
+
+
+if TYPE_CHECKING:
+    from peft import PeftModel
 
 
 # The fields of `LoraConfig` that the joint adapter accounts for. Any other that is set is refused.
@@ -62,7 +66,7 @@ class _Hold:
             self._hook(weight)
 
 
-def _layers(model: Any) -> dict[str, Any]:
+def _layers(model: "PeftModel") -> dict[str, Any]:
     from peft.tuners.lora import LoraLayer
 
     return {name: layer for name, layer in model.get_base_model().named_modules() if isinstance(layer, LoraLayer)}
@@ -91,18 +95,18 @@ def _refuse_unless_plain(config: Any) -> None:
             _refuse(f"one has `{name}={value!r}`")
 
 
-def _token_layers(model: Any) -> dict[str, Any]:
+def _token_layers(model: "PeftModel") -> dict[str, Any]:
     """The layers that have trainable rows of their own."""
     modules = model.get_base_model().named_modules()
     layers = {path: module.token_adapter for path, module in modules if "token_adapter" in module._modules}
     return {path: layer for path, layer in layers.items() if layer.tied_adapter is None}
 
 
-def _token_rows(model: Any) -> dict[str, list[int]]:
+def _token_rows(model: "PeftModel") -> dict[str, list[int]]:
     return {path: list(layer.token_indices[model.active_adapter]) for path, layer in _token_layers(model).items()}
 
 
-def _whole_modules(model: Any) -> dict[str, nn.Module]:
+def _whole_modules(model: "PeftModel") -> dict[str, nn.Module]:
     """The modules that are trained as a whole."""
     modules = model.get_base_model().named_modules()
     return {
@@ -112,7 +116,7 @@ def _whole_modules(model: Any) -> dict[str, nn.Module]:
     }
 
 
-def _factors(model: Any) -> dict[str, _Factors]:
+def _factors(model: "PeftModel") -> dict[str, _Factors]:
     name, result = model.active_adapter, {}
     for path, layer in _layers(model).items():
         if name in layer.lora_embedding_A or (name in layer.lora_A and not isinstance(layer.lora_A[name], nn.Linear)):
@@ -142,7 +146,7 @@ def _joint_config(earlier: Any, new: Any, parts: dict[str, list[_Factors]]) -> A
     return config
 
 
-def _is_tied(model: Any) -> bool | None:
+def _is_tied(model: "PeftModel") -> bool | None:
     """Whether the head and the embedding are one weight, or `None` if the adapter trains neither as a whole."""
     layers = model.get_input_embeddings(), model.get_output_embeddings()
     if not any("modules_to_save" in layer._modules for layer in layers if layer is not None):
@@ -150,7 +154,7 @@ def _is_tied(model: Any) -> bool | None:
     return layers[1] is not None and layers[0].weight is layers[1].weight
 
 
-def _unloaded(model: Any) -> Any:
+def _unloaded(model: "PeftModel") -> Any:
     """The base as it was. PEFT would leave the trained copies of `modules_to_save` in it."""
     base = model.get_base_model()
     originals = {path: base.get_submodule(path).original_module for path in _whole_modules(model)}
@@ -160,7 +164,7 @@ def _unloaded(model: Any) -> Any:
     return base
 
 
-def _stacked(model: Any, new_config: Any) -> Any:
+def _stacked(model: "PeftModel", new_config: Any) -> Any:
     import peft
 
     earlier_config = model.active_peft_config
@@ -222,7 +226,7 @@ def _stacked(model: Any, new_config: Any) -> Any:
     return model
 
 
-def continue_adapter(model: Any, peft_config: Any) -> tuple[Any, Any]:
+def continue_adapter(model: "PeftModel", peft_config: Any) -> tuple[Any, Any]:
     """
     Return the model and the `peft_config` that a trainer goes on with.
 

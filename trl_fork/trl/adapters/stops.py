@@ -1,20 +1,21 @@
 """Make a model stop where its conversations' turns end."""
 
 from contextlib import suppress
-from typing import Any
 
 from jinja2 import TemplateError
+from transformers import PreTrainedModel
 
 from ..chat_template_utils import get_chat_template_end_of_turn_token_id
+from ..rows.render import ProcessingClass
 
 
-def end_of_turn(processing_class: Any) -> int | None:
+def end_of_turn(processing_class: ProcessingClass) -> int | None:
     with suppress(TemplateError, ValueError):
         return get_chat_template_end_of_turn_token_id(processing_class)
     return None
 
 
-def add_stop_token(model: Any, token_id: int | None) -> None:
+def add_stop_token(model: PreTrainedModel, token_id: int | None) -> None:
     """Make the saved model stop there, as well as where it stopped before."""
     known = model.generation_config.eos_token_id
     known = [] if known is None else [known] if isinstance(known, int) else list(known)

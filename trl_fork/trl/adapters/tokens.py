@@ -12,13 +12,14 @@ import torch.nn.functional as F
 from accelerate.utils import is_peft_model
 from datasets import Dataset
 from torch import nn
-from transformers import AutoConfig, TrainingArguments
+from transformers import AutoConfig, PreTrainedModel, TrainingArguments
 
 from ..escaping import warn
 from ..media import undecoded
 from ..rows import Reader, Renderer, Task
 from ..rows.example import TEXT_COLUMNS
 from ..rows.reading.storage import Data, is_readable, may_hold
+from ..rows.render import ProcessingClass
 from ..rows.screen import encode_rows
 from ..trainer.utils import maybe_gather_lm_head_ctx
 
@@ -28,7 +29,9 @@ _TWINS = 0.999  # the cosine from which two rows point the same way
 _SKETCH = 64  # the columns on which rows are compared first
 
 
-def add_special_tokens(model: Any, processing_class: Any, tokens: list[str] | None) -> list[int]:
+def add_special_tokens(
+    model: PreTrainedModel, processing_class: ProcessingClass, tokens: list[str] | None
+) -> list[int]:
     """Add the tokens that the vocabulary lacks, and return their ids."""
     tokenizer = getattr(processing_class, "tokenizer", processing_class)
     lacking = [token for token in dict.fromkeys(tokens) if token not in tokenizer.get_vocab()] if tokens else []
@@ -74,7 +77,7 @@ def _sampled_tokens(dataset: Data, reader: Reader, renderer: Renderer) -> tuple[
     return seen - set(renderer.media_ids), trained & seen - set(renderer.media_ids)
 
 
-def _unlearnable(model: Any, dataset: Data, reader: Reader, renderer: Renderer) -> set[int]:
+def _unlearnable(model: PreTrainedModel, dataset: Data, reader: Reader, renderer: Renderer) -> set[int]:
     layers = [model.get_input_embeddings(), model.get_output_embeddings()]
     if not is_readable(dataset) or any(layer is None or layer.weight.is_meta for layer in layers):
         return set()
@@ -99,7 +102,7 @@ def _quoted(text: str) -> str:
     return f"\\Q{text}\\E"
 
 
-def _grown_rows(model: Any) -> range:
+def _grown_rows(model: PreTrainedModel) -> range:
     """The rows that the embedding has gained since it was loaded."""
     size = model.config.get_text_config().vocab_size
     with suppress(OSError, ValueError):
@@ -121,7 +124,7 @@ def _trained_rows(layer: nn.Module) -> set[int]:
     }
 
 
-def _with_rows(model: Any, config: Any, tokens: list[int], is_sharded: bool) -> Any:
+def _with_rows(model: PreTrainedModel, config: Any, tokens: list[int], is_sharded: bool) -> Any:
     """Return `config`, or a copy that trains `tokens` in each of the two layers that it does not train already."""
     model = model.get_base_model() if is_peft_model(model) else model
     paths = {module: path for path, module in model.named_modules()}
@@ -161,10 +164,10 @@ def _has_zero3(args: TrainingArguments) -> bool:
 
 def train_new_tokens(
     task: str,
-    model: Any,
+    model: PreTrainedModel,
     peft_config: Any,
     dataset: Data,
-    processing_class: Any,
+    processing_class: ProcessingClass,
     args: TrainingArguments,
     added: list[int],
 ) -> Any:

@@ -11,6 +11,7 @@ import torch
 import transformers
 from accelerate.utils import is_peft_model, send_to_device
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.utils import cached_file
 
 from ..adapters.folders import has_file, is_adapter_folder
@@ -40,13 +41,13 @@ def is_reward_model(path: str) -> bool:
     return config.get("task_type") == "SEQ_CLS" or "SequenceClassification" in str(config.get("architectures"))
 
 
-def _version(path: str, model: Any) -> object:
+def _version(path: str, model: PreTrainedModel) -> object:
     """Something that changes when the model at `path` does."""
     weights = sorted(file for pattern in ("*.safetensors", "*.bin") for file in Path(path).glob(pattern))
     return path, getattr(model.config, "_commit_hash", None), [file.stat().st_mtime_ns for file in weights]
 
 
-def _merged_if_exact(model: Any) -> Any:
+def _merged_if_exact(model: PreTrainedModel) -> Any:
     """A merged LoRA is quicker, and in float32 the sum loses nothing."""
     config = model.active_peft_config if is_peft_model(model) else None
     is_lora = (

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from accelerate.utils import gather_object, send_to_device
 from tqdm.auto import tqdm
-from transformers import GenerationConfig, Trainer
+from transformers import GenerationConfig, PreTrainedTokenizerBase, Trainer
 
 from ..passes.inference import inference_of
 from ..rows import Renderer
@@ -31,7 +31,7 @@ class Answer:
     reasoning: str | None = None
 
 
-def generation_config(trainer: Trainer, tokenizer: Any) -> GenerationConfig:
+def generation_config(trainer: Trainer, tokenizer: PreTrainedTokenizerBase) -> GenerationConfig:
     """Greedy decoding with the model's stop tokens, changed only by the user's `generation_kwargs`."""
     kwargs = dict(trainer.args.generation_kwargs or {})
     if unknown := sorted(kwargs.keys() - vars(GenerationConfig()).keys()):

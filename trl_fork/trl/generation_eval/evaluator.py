@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import Trainer
+from transformers import PreTrainedTokenizerBase, Trainer
 from transformers.trainer_utils import EvalPrediction, PredictionOutput, denumpify_detensorize
 
 from ..rows import Renderer
@@ -39,7 +39,7 @@ def _text_metrics(questions: list[Question], answers: list[Answer], entries: Any
     return metrics
 
 
-def _label_ids(questions: list[Question], tokenizer: Any) -> np.ndarray | None:
+def _label_ids(questions: list[Question], tokenizer: PreTrainedTokenizerBase) -> np.ndarray | None:
     if all(question.written is None for question in questions):
         return None
     rows = [

@@ -13,6 +13,7 @@ from ..data_utils import common_prefix_length
 from ..media import MEDIA_COLUMNS, first_media_row, image_size, naming_row, undecoded
 from ..rows import Example, Renderer, Task
 from ..rows.reading.layouts import is_internal
+from ..rows.reading.storage import Data
 from ..rows.reading.turns import text_of
 from ..rows.render import Encoded, Tokens
 from .responses import ResponseParser
@@ -137,7 +138,7 @@ class QuestionBuilder:
 
 
 def build_questions(
-    dataset: Any, name: str, renderer: Renderer, task: Task, needs_reference: bool, limit: int | None
+    dataset: Data, name: str, renderer: Renderer, task: Task, needs_reference: bool, limit: int | None
 ) -> list[Question]:
     """Return a question for each of the first `limit` rows, or raise an error that names the first unusable row."""
     rows = undecoded(dataset)

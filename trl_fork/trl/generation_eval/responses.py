@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from ..chat_template_utils import add_response_schema, parse_response
 from ..rows import Renderer
 
@@ -27,7 +29,7 @@ def without_reasoning(text: str) -> str:
     return answer.lstrip() if mark else text
 
 
-def _has_schema(tokenizer: Any) -> bool:
+def _has_schema(tokenizer: PreTrainedTokenizerBase) -> bool:
     return any(getattr(tokenizer, name, None) is not None for name in ("response_template", "response_schema"))
 
 

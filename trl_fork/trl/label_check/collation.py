@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..media import Row
 from ..rows import Task
 from ..rows.verdicts import VERDICT
 from .subject import Subject
@@ -66,7 +67,7 @@ def _split_batch(batch: Mapping[str, Any], task: Task) -> list[Sequence]:
     ]
 
 
-def _in_row_order(sequences: list[Sequence], rows: list[Any]) -> list[Sequence]:
+def _in_row_order(sequences: list[Sequence], rows: list[Row]) -> list[Sequence]:
     """Undo the sorting that some collators do."""
     if not all(isinstance(row, Mapping) and "input_ids" in row for row in rows):
         return sequences
@@ -79,7 +80,7 @@ def _in_row_order(sequences: list[Sequence], rows: list[Any]) -> list[Sequence]:
         return sequences
 
 
-def sequences_of(batch: Mapping[str, Any], rows: list[Any], subject: Subject) -> list[Sequence]:
+def sequences_of(batch: Mapping[str, Any], rows: list[Row], subject: Subject) -> list[Sequence]:
     """Return all the sequences of the batch that the collator made of `rows`."""
     has_pixels = any(word in key for key in batch for word in ("pixel", "image", "video", "patches", "embeds"))
     sequences = [sequence._replace(has_pixels=has_pixels) for sequence in _split_batch(batch, subject.task)]
@@ -97,7 +98,7 @@ def sequences_of(batch: Mapping[str, Any], rows: list[Any], subject: Subject) ->
     return result
 
 
-def _with_arrays(row: Mapping[str, Any]) -> dict[str, Any]:
+def _with_arrays(row: Row) -> dict[str, Any]:
     """torch makes a tensor of an array several times faster than of a list."""
     return {**row, **{key: np.asarray(row[key]) for key in ("input_ids", "labels") if isinstance(row.get(key), list)}}
 
@@ -106,7 +107,7 @@ def _collated_columns(row: dict[str, Any], subject: Subject) -> dict[str, Any]:
     return {key: row[key] for key in subject.columns or row if key in row and key != VERDICT}
 
 
-def collate(subject: Subject, rows: list[Any]) -> list[Sequence]:
+def collate(subject: Subject, rows: list[Row]) -> list[Sequence]:
     """Return all the sequences that the collator makes of `rows`, which are not modified."""
     rows = [_collated_columns(row, subject) if isinstance(row, dict) else row for row in rows]
     given = list(map(_with_arrays, rows)) if subject.is_builtin else copy.deepcopy(rows)
@@ -120,7 +121,7 @@ def by_row(sequences: list[Sequence], count: int, subject: Subject) -> list[list
     return [sequences[row::count] for row in range(count)]
 
 
-def collate_each(subject: Subject, rows: list[Any]) -> list[list[Sequence]]:
+def collate_each(subject: Subject, rows: list[Row]) -> list[list[Sequence]]:
     """Return each row's sequences: from one batch if the rows can be told apart in it, else one by one."""
     if subject.trains_each_turn:
         return [collate(subject, [row]) for row in rows]

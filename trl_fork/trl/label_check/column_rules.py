@@ -1,16 +1,15 @@
 """Faults in the columns of a row that are not trained on: text that is lost, or that says what the row is."""
 
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
-from ..media import MEDIA_COLUMNS, has_media
+from ..media import MEDIA_COLUMNS, Row, has_media
 from ..rows import Example, Task
 from ..rows.example import COLUMNS
 from ..rows.reading.layouts import CONTEXTS, QUESTIONS, SYSTEMS
 from ..rows.reading.turns import REASONING_KEYS, ROLES, text_of
 from .codes import Fault
-from .conservation import Decoded
+from .conservation import TokenText
 
 
 _INPUTS = {*QUESTIONS, *SYSTEMS, *CONTEXTS, *REASONING_KEYS, "history", "options", "choices", *"abcd"}
@@ -22,7 +21,7 @@ _MEDIA_COLUMN = re.compile(r"(image|img|picture|photo|video|audio)s?(_?(path|url
 _TAG = re.compile("<(image|video|audio)>")
 
 
-def _texts(value: Any) -> Iterator[str]:
+def _texts(value: object) -> Iterator[str]:
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _texts(item)
@@ -30,7 +29,7 @@ def _texts(value: Any) -> Iterator[str]:
         yield value
 
 
-def _real_text(name: str, value: Any) -> list[str]:
+def _real_text(name: str, value: object) -> list[str]:
     """Sentences, or a list of alternatives. An id or a source has a few words, which a name like theirs allows more of."""
     texts = list(_texts(value))
     is_metadata = _METADATA.search(name.lower())
@@ -39,7 +38,7 @@ def _real_text(name: str, value: Any) -> list[str]:
     return [text for text in texts if len(_WORD.findall(text[:1000])) >= (8 if is_metadata else 4)]
 
 
-def unread_columns(row: Mapping[str, Any], sequences: list[Decoded], checks_text: bool) -> Iterator[Fault]:
+def unread_columns(row: Row, sequences: list[TokenText], checks_text: bool) -> Iterator[Fault]:
     for name, value in row.items():
         match = None if name in MEDIA_COLUMNS else _MEDIA_COLUMN.fullmatch(name.lower())
         if match and has_media({"images": value or None} if isinstance(value, str) else {"images": value}):
@@ -68,7 +67,7 @@ def unread_columns(row: Mapping[str, Any], sequences: list[Decoded], checks_text
                     break
 
 
-def mistaken_rows(row: Mapping[str, Any], example: Example, task: Task) -> Iterator[Fault]:
+def mistaken_rows(row: Row, example: Example, task: Task) -> Iterator[Fault]:
     """Rows that can be read, but were written to mean something else."""
     is_sft = task is Task.SFT
     if is_sft and str(row.get("label", row.get("kto_tag"))).lower() == "false":

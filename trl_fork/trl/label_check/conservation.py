@@ -9,8 +9,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
 from ..rows.reading.turns import REASONING_KEYS, Message, text_of
 
+
+Ids = list[int] | np.ndarray
 
 _END_OF_REASONING = re.compile(r"</think>|<channel\|>|\[/THINK\]")
 # What templates take as an instruction to them, or write again in their own way
@@ -31,7 +36,7 @@ def split_reasoning(text: str) -> tuple[str, str]:
     return (text[: match.start()], text[match.end() :]) if match else ("", text)
 
 
-def _values(value: Any) -> Iterator[str]:
+def _values(value: object) -> Iterator[str]:
     """Yield the texts and integers in a nested value. Templates spell other types in their own ways."""
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
@@ -68,13 +73,13 @@ def _squeezed(text: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", text).casefold()))
 
 
-class Decoded:
+class TokenText:
     """The text of some tokens, to search in."""
 
-    def __init__(self, ids: Any, tokenizer: Any) -> None:
+    def __init__(self, ids: Ids, tokenizer: PreTrainedTokenizerBase) -> None:
         self.ids, self.tokenizer = ids, tokenizer
 
-    def _decode(self, ids: Any) -> str:
+    def _decode(self, ids: Ids) -> str:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
     @cached_property

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from ..escaping import escape
 
 
@@ -27,7 +29,7 @@ class Sample:
     pieces: list[str]
 
 
-def pieces_of(tokenizer: Any, ids: list[int]) -> list[str]:
+def pieces_of(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> list[str]:
     def decode(span: list[int]) -> str:
         known = [token for token in span if 0 <= token < size]
         return tokenizer.decode(known, skip_special_tokens=False, clean_up_tokenization_spaces=False)

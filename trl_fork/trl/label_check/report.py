@@ -4,6 +4,8 @@ import textwrap
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from transformers import TrainingArguments
+
 from ..escaping import escape, listed
 from .codes import CODES, Fault
 from .rendering import Sample, paint, sample_lines
@@ -40,7 +42,7 @@ class Finding:
     accepted: bool = False
 
     @classmethod
-    def of(cls, fault: Fault, row: int | None, dataset: str, args: Any) -> "Finding":
+    def of(cls, fault: Fault, row: int | None, dataset: str, args: TrainingArguments) -> "Finding":
         """
         Make a finding with no rows yet. `row` is the first row that has the fault, or `None` if no row is at fault.
         """

@@ -3,7 +3,8 @@
 import os
 import random
 from itertools import chain, pairwise
-from typing import Any
+
+from transformers import TrainingArguments
 
 
 SAMPLE = 512  # rows
@@ -19,7 +20,7 @@ def _shared(rows: list[Sequences], step_size: int) -> float:
     return shared / max(sum(map(len, chain.from_iterable(rows))), 1)
 
 
-def sharing_notes(rows: list[Sequences], args: Any) -> list[str]:
+def sharing_notes(rows: list[Sequences], args: TrainingArguments) -> list[str]:
     if not hasattr(args, "max_tokens_per_pass") or args.prefix_sharing or args.max_tokens_per_pass:
         return []
     step_size = args.per_device_train_batch_size * args.gradient_accumulation_steps

@@ -2,11 +2,11 @@
 
 import copy
 import random
-from collections import Counter
+from collections import Counter, abc
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -18,6 +18,7 @@ from ..rows.verdicts import BAD, DROPS, VERDICT, Verdict, verdict_of
 from .classes import ClassColumns
 from .codes import CODES, Fault
 from .collation import Sequence, collate, collate_each
+from .conservation import Ids
 from .reading import VERDICT_CODES, reading_findings
 from .rendering import Sample, folded, pieces_of
 from .report import Finding, LabelReport
@@ -29,13 +30,15 @@ from .token_rules import TokenRules
 from .turn_rules import TurnRules
 
 
+Item = TypeVar("Item")
+
 _EXCERPT = 12  # tokens on each side
 _COUNTED_ROWS = 500  # about how many the share of the other turns is measured on
 _LOST = " Of the checked tokens, the share that is cut off is"
 _FOR_DOCUMENTS = "To train whole documents, set `packing=True` and `packing_strategy='bfd_split'`."
 
 
-def batches(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
+def batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     iterator = iter(items)
     while batch := list(islice(iterator, size)):
         yield batch
@@ -68,7 +71,7 @@ class Scan:
         self.first_rows: list[Sequences] = []
         self.counted_share, self.rng = 0.0, random.Random(0)
 
-    def _record(self, number: int, fault: Fault, ids: Any) -> None:
+    def _record(self, number: int, fault: Fault, ids: Ids) -> None:
         if fault.code not in self.findings:
             position = fault.position % max(len(ids), 1)
             window = ids[max(position - _EXCERPT - _EXCERPT * (fault.position < 0), 0) : position + _EXCERPT]
@@ -109,7 +112,7 @@ class Scan:
                 )
         return None
 
-    def _whole_ids(self, row: CheckedRow, sequences: list[Sequence]) -> list[Any]:
+    def _whole_ids(self, row: CheckedRow, sequences: list[Sequence]) -> abc.Sequence[Ids]:
         """The tokens of each sequence as they were before truncation."""
         given, collated = whole_ids(row.whole, self.subject.task), [sequence.ids for sequence in sequences]
         if given is not None:
@@ -136,7 +139,7 @@ class Scan:
         has_prompt = any(row.whole.get(name) is not None for name in ("prompt", "messages"))
         return not has_prompt and -100 not in row.whole.get("labels", ())[1:]
 
-    def _inspect_split(self, row: CheckedRow, ids: Any) -> None:
+    def _inspect_split(self, row: CheckedRow, ids: Ids) -> None:
         is_split = self.prepared.is_packed and self.args.packing_strategy != "bfd" and len(ids) > self.args.max_length
         if is_split and not self._is_document(row):
             cause = f"there are {len(ids):,} tokens for max_length={self.args.max_length}. Raise it, or set `packing_strategy` to 'bfd'."
@@ -158,7 +161,7 @@ class Scan:
             if fault.code == "eos_not_trained" and len(self.stop_positions) < 2 and sequence.labels[1:].min() >= 0:
                 self.stop_positions.update(filter(None, [self.token_rules.last_stop(sequence)]))
 
-    def _inspect_text(self, row: CheckedRow, ids: list[Any], sequences: list[Sequence]) -> None:
+    def _inspect_text(self, row: CheckedRow, ids: abc.Sequence[Ids], sequences: list[Sequence]) -> None:
         arrays = [np.asarray(item, dtype=int) for item in ids]
         is_readable = not any(np.count_nonzero(array >> 31) for array in arrays)  # none is negative, or huge
         if not (is_readable and isinstance(row.whole, Mapping)):
@@ -166,7 +169,7 @@ class Scan:
         for fault in self.text_rules(row.whole, arrays, sequences):
             self._record(row.number, fault, ids[0])
 
-    def _inspect_turns(self, row: CheckedRow, ids: Any) -> None:
+    def _inspect_turns(self, row: CheckedRow, ids: Ids) -> None:
         subject, layout = self.subject, self.prepared.layout
         is_rendered = subject.task is Task.SFT and subject.is_builtin and layout is not None and layout.is_chat
         if not is_rendered or subject.trains_each_turn or not (example := self.text_rules.example(row.whole)):

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from datasets import Dataset
 
-from ..media import MEDIA_COLUMNS, first_media_row, undecoded
+from ..media import MEDIA_COLUMNS, Row, first_media_row, undecoded
 from ..rows import Task
 from ..rows.prepared import Prepared
-from ..rows.reading.storage import rows_of
+from ..rows.reading.storage import Data, rows_of
 from .subject import Subject
 
 
@@ -24,15 +24,15 @@ class CheckedRow(NamedTuple):
     """`whole` is the row before truncation, and `final` what the collator gets: `None` if it is dropped."""
 
     number: int
-    whole: Any
-    final: Any
+    whole: Row
+    final: Any  # a `Row`, or whatever else the user's own collator reads
 
 
-def is_stream(dataset: Any) -> bool:
+def is_stream(dataset: Data) -> bool:
     return isinstance(dataset, torch.utils.data.IterableDataset)
 
 
-def read(dataset: Any, indices: np.ndarray | None = None) -> Iterator[Any]:
+def read(dataset: Data, indices: np.ndarray | None = None) -> Iterator[Row]:
     if is_stream(dataset):
         yield from dataset
         return
@@ -47,7 +47,7 @@ def read(dataset: Any, indices: np.ndarray | None = None) -> Iterator[Any]:
         yield from rows_of(columns)
 
 
-def whole_ids(row: Any, task: Task) -> list[list[int]] | None:
+def whole_ids(row: object, task: Task) -> list[list[int]] | None:
     """The tokens of each of a row's sequences, if it has them."""
     if not isinstance(row, Mapping):
         return None

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+
+from transformers import DataCollator, PreTrainedTokenizerBase, TrainingArguments
 
 from ..rows import Renderer, Task
 
@@ -32,9 +33,9 @@ class Subject:
     """
 
     task: Task
-    args: Any
+    args: TrainingArguments
     renderer: Renderer
-    collator: Any
+    collator: DataCollator
     is_builtin: bool
     columns: list[str] | None
     vocab_size: int
@@ -44,7 +45,7 @@ class Subject:
     formatting_func: Callable[..., str] | None = None
 
     @property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> PreTrainedTokenizerBase:
         return self.renderer.tokenizer
 
     @property

@@ -1,16 +1,17 @@
 """Faults that show in a row's text: what it says, against what the model gets."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
+from ..media import Row
 from ..rows import Example, Task
+from ..rows.example import Content
 from ..rows.reading.turns import Message, has_calls, is_masked, last_turn_of, text_of
 from .codes import Fault
 from .collation import Sequence
 from .column_rules import mistaken_rows, unread_columns
-from .conservation import Decoded, pieces_of_turn, split_reasoning, tool_names
+from .conservation import TokenText, pieces_of_turn, split_reasoning, tool_names
 from .markers import markers_in, turn_markers
 from .subject import Subject
 
@@ -34,13 +35,13 @@ class TextRules:
         special = (self.tokenizer.eos_token_id, self.tokenizer.bos_token_id, self.tokenizer.pad_token_id)
         self.unknown_id = None if self.tokenizer.unk_token_id in special else self.tokenizer.unk_token_id
 
-    def example(self, row: Mapping[str, Any]) -> Example | None:
+    def example(self, row: Row) -> Example | None:
         try:
             return Example.from_row(row, self.subject.renderer.processing_class, self.subject.task, self.text_field)
         except (ValueError, TypeError, AttributeError):  # it has only tokens, or a layout of the user's own
             return None
 
-    def _turns(self, turns: list[Message], whole: Decoded, trained: Decoded) -> Iterator[Fault]:
+    def _turns(self, turns: list[Message], whole: TokenText, trained: TokenText) -> Iterator[Fault]:
         for index, turn in enumerate(turns):
             is_answer = index == len(turns) - 1 and turn["role"] == "assistant" and not is_masked(turn)
             for piece in pieces_of_turn(turn):
@@ -55,7 +56,7 @@ class TextRules:
                     cause = f"{piece.kind} of message {index}, whose role is {turn['role']!r}, is left out."
                     yield Fault("content_lost", f"the {cause} {_REMEDIES[piece.kind]}", text=line)
 
-    def _conserved(self, example: Example, answer: Any, whole: Decoded, trained: Decoded) -> Iterator[Fault]:
+    def _conserved(self, example: Example, answer: Content, whole: TokenText, trained: TokenText) -> Iterator[Fault]:
         if example.is_chat:
             yield from self._turns(example.prompt + answer, whole, trained)
             yield from markers_in(example.prompt + answer, self.markers, self.subject.renderer)
@@ -72,7 +73,7 @@ class TextRules:
                 cause = "the tokenizer has no token for some of its text. Replace that text, or use another model."
                 yield Fault("content_lost", cause, list(whole.ids).index(self.unknown_id))
 
-    def _formatting(self, row: Mapping[str, Any], whole: Decoded) -> Iterator[Fault]:
+    def _formatting(self, row: Row, whole: TokenText) -> Iterator[Fault]:
         is_applied = self.is_own and "input_ids" in row and "text" in row
         if is_applied and whole.missing(row["text"].removesuffix(self.eos)) is None:
             return
@@ -85,7 +86,7 @@ class TextRules:
     def _is_blank(self, text: str) -> bool:
         return not split_reasoning(text)[1].removesuffix(self.eos).strip()
 
-    def _emptiness(self, example: Example, answer: Any) -> Iterator[Fault]:
+    def _emptiness(self, example: Example, answer: Content) -> Iterator[Fault]:
         if not example.is_chat:
             is_empty = self._is_blank(answer) and (example.prompt or self.subject.task is not Task.SFT)
         else:
@@ -99,7 +100,7 @@ class TextRules:
         if is_empty:
             yield Fault("empty_completion", "an answer has no text. Fill it in, or remove the row.")
 
-    def __call__(self, row: Mapping[str, Any], ids: list[Any], sequences: list[Sequence]) -> Iterator[Fault]:
+    def __call__(self, row: Row, ids: list[np.ndarray], sequences: list[Sequence]) -> Iterator[Fault]:
         """`ids` are the tokens of each answer's sequence before truncation, and `sequences` any that were collated."""
         example = self.example(row)
         if self.subject.trains_each_turn and example is not None:  # what follows the last answer is in no sequence
@@ -108,7 +109,7 @@ class TextRules:
                 last_turn_of([turn if not is_masked(turn) else {"role": ""} for turn in turns], "assistant")
             )
             ids, sequences = [np.concatenate(ids)], []
-        texts = [Decoded(item, self.tokenizer) for item in ids]
+        texts = [TokenText(item, self.tokenizer) for item in ids]
         if self.subject.formatting_func is not None:
             yield from self._formatting(row, texts[0])
         if example is None:
@@ -119,7 +120,7 @@ class TextRules:
             if sequences and len(sequences[number].ids) == len(ids[number]) and self.subject.is_builtin:
                 labels = sequences[number].labels
                 targets = labels[labels != -100]
-                trained = Decoded(targets, self.tokenizer) if len(targets) else whole
+                trained = TokenText(targets, self.tokenizer) if len(targets) else whole
             if self.is_own:
                 yield from self._conserved(example, answer, whole, trained)
         if self.is_own:

@@ -1,10 +1,10 @@
 """Faults that show in a row's tokens and labels."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
+from ..media import Row
 from ..rows import Task
 from ..rows.reading.turns import is_masked
 from .codes import Fault
@@ -21,7 +21,7 @@ _STOP_REMEDIES = {
 }
 
 
-def _goes_on(row: Mapping[str, Any]) -> bool:
+def _goes_on(row: Row) -> bool:
     """Whether a conversation of the row goes on after its last trained answer."""
     conversations = [row.get("completion") or row.get("messages"), row.get("chosen"), row.get("rejected")]
     last_turns = [turns[-1] for turns in conversations if isinstance(turns, list) and turns]
@@ -54,9 +54,7 @@ class TokenRules:
         positions = np.flatnonzero(np.isin(sequence.labels, self.stops))
         return int(positions[-1]) if len(positions) else None
 
-    def __call__(
-        self, row: Mapping[str, Any], final: Mapping[str, Any], sequence: Sequence, cut: bool
-    ) -> Iterator[Fault]:
+    def __call__(self, row: Row, final: Row, sequence: Sequence, cut: bool) -> Iterator[Fault]:
         """`row` is the row before truncation, `final` what the collator got, and `cut` whether it lost its end."""
         ids, labels = sequence.ids, sequence.labels
         positions = (labels != -100).nonzero()[0]
@@ -116,7 +114,7 @@ class TokenRules:
                 position,
             )
 
-    def _padding(self, final: Mapping[str, Any], sequence: Sequence, tokens: list[int]) -> Iterator[Fault]:
+    def _padding(self, final: Row, sequence: Sequence, tokens: list[int]) -> Iterator[Fault]:
         if sequence.trained_padding:
             yield Fault("padding_trained", "the collator labels its padding. Set labels to -100 where the mask is 0.")
             return
@@ -139,9 +137,7 @@ class TokenRules:
                 0 if at_start else -1,
             )
 
-    def _prompt(
-        self, row: Mapping[str, Any], final: Mapping[str, Any], sequence: Sequence, count: int
-    ) -> Iterator[Fault]:
+    def _prompt(self, row: Row, final: Row, sequence: Sequence, count: int) -> Iterator[Fault]:
         labels, limit = sequence.labels, len(sequence.labels)
         window = slice(-limit, None) if self.subject.keeps_end else slice(limit)
         names = ["assistant_masks", *["completion_mask"] * (self.subject.args.completion_only_loss is not False)]
@@ -189,7 +185,7 @@ class TokenRules:
                 "newline after it.",
             )
 
-    def _stop(self, row: Mapping[str, Any], tokens: list[int], targets: list[int]) -> Iterator[Fault]:
+    def _stop(self, row: Row, tokens: list[int], targets: list[int]) -> Iterator[Fault]:
         if self.ends_in_stop(targets):
             return
         if _goes_on(row) and any(stop in targets for stop in self.stops):

@@ -7,7 +7,7 @@ may keep state: those are watched as training uses them.
 
 import copy
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
@@ -17,7 +17,7 @@ import torch
 from datasets import Dataset, IterableDataset
 
 from ..escaping import warn
-from ..media import ROW_INDEX, undecoded
+from ..media import ROW_INDEX, Row, undecoded
 from ..rows.prepared import Mode, Prepared
 from ..rows.reading.storage import is_readable
 from .codes import CODES
@@ -43,7 +43,7 @@ class Watch:
         self.scan, self.findings = Scan(subject, name, prepared), findings
         is_screened = prepared.mode is not Mode.UNTOUCHED
         self.known_codes = ("rows_dropped", "identical_answers") if is_screened else ()  # screening warned of these
-        self.watched: list[Mapping[str, Any]] = []
+        self.watched: list[Row] = []
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
@@ -60,7 +60,7 @@ class Watch:
         worker = torch.utils.data.get_worker_info()
         return self.seconds > 0 and (worker is None or worker.id == 0)
 
-    def _number_of(self, row: Mapping[str, Any]) -> int | None:
+    def _number_of(self, row: Row) -> int | None:
         """Look for a row that the collator got, among the first of the dataset."""
         dataset = self.prepared.whole
         if ROW_INDEX in row or not (isinstance(dataset, Dataset) and is_readable(dataset)):
@@ -102,7 +102,7 @@ class Watch:
             pair for sweep in sweeps for pair in zip(sweep.tolist(), read(undecoded(dataset), sweep), strict=True)
         )
         chunks = batches(numbered, 1 if self.prepared.mode is Mode.BATCHWISE else 8)
-        chunk: list[Any] | None = []
+        chunk: list[tuple[int, Row]] | None = []
         while self._is_active and chunk is not None:
             with self._timed():
                 chunk = next(chunks, None)
@@ -111,7 +111,7 @@ class Watch:
         self._warn(self.scan)
         self.seconds = max(self.seconds, 0.25)  # for the batches of the user's collator
 
-    def _on_row(self, row: Mapping[str, Any], number: int) -> None:
+    def _on_row(self, row: Row, number: int) -> None:
         if number != self.scan.lengths.total() or number >= _STREAM_ROWS or not self._is_active:
             return
         with self._timed():
@@ -120,11 +120,11 @@ class Watch:
             if self.prepared.is_own or number >= 7:
                 self._warn(self.scan)
 
-    def __call__(self, collate: Callable[[list[Any]], Any], rows: list[Any]) -> Any:
+    def __call__(self, collate: Callable[[list[Row]], Any], rows: list[Row]) -> Any:
         """Call the loader's `collate`, and check its first batches."""
         if len(self.watched) >= _WATCHED_ROWS or not self._is_active:
             return collate(rows)
-        before: list[Any] = []
+        before: list[Row] = []
         with self._timed():
             before = copy.deepcopy(rows)
         batch = collate(rows)

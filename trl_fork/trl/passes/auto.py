@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from accelerate import DistributedType
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from transformers import PretrainedConfig
 
 from ..escaping import warn
 from ..trainer.isolation import forked_rng
@@ -36,7 +37,7 @@ class Probe:
 
     passes: Passes
     model: nn.Module
-    config: Any
+    config: PretrainedConfig
     forward: Callable[[dict[str, Tensor]], Tensor]
 
     @property
@@ -68,7 +69,7 @@ class Probe:
         self._run(inputs, this)
         return True
 
-    def choose_budget(self, optimizer: Any, longest: dict[str, Tensor] | None, cutter: Cutter | None) -> None:
+    def choose_budget(self, optimizer: Optimizer, longest: dict[str, Tensor] | None, cutter: Cutter | None) -> None:
         """Set the budget, and say so. Raise `RowTooLong` if the inputs `longest`, which `cutter` is of, do not fit."""
         passes, processes = self.passes, self.passes.processes
         accelerator = processes.accelerator

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PretrainedConfig
 
 from ..media.ownership import Item, media_items
 from ..prefix_sharing.host import original
@@ -106,7 +107,7 @@ def _joined(parts: list[Tensor], padding: int = 0) -> Tensor:
     return result
 
 
-def _media_of(inputs: dict[str, Any], config: Any) -> list[Item]:
+def _media_of(inputs: dict[str, Any], config: PretrainedConfig) -> list[Item]:
     """Return a batch's images and videos, or raise `CannotSplit` if some input does not belong to single rows."""
     ids, mask = inputs["input_ids"], inputs.get("attention_mask")
     if "position_ids" in inputs or not isinstance(mask, Tensor) or mask.shape != ids.shape:

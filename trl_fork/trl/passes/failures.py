@@ -1,13 +1,13 @@
 """Say what to change when memory has run out for good."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow.compute as pc
 from datasets import Dataset
+from transformers import PreTrainedTokenizerBase
 
-from ..media import MEDIA_COLUMNS
+from ..media import MEDIA_COLUMNS, Row
 from .running import RowTooLong
 
 
@@ -31,11 +31,11 @@ def longest_row(dataset: Dataset) -> int:
     return int(np.concatenate(sizes).argmax())
 
 
-def _sequences(row: Mapping[str, Any]) -> Iterator[list[int]]:
+def _sequences(row: Row) -> Iterator[list[int]]:
     return (row.get("prompt_ids", []) + row[name] for name in _ANSWERS if name in row)
 
 
-def _row_number(dataset: Any, ids: list[int]) -> int | None:
+def _row_number(dataset: object, ids: list[int]) -> int | None:
     """Find the row that a sequence was cut from."""
     if not isinstance(dataset, Dataset) or not set(_ANSWERS) & set(dataset.column_names):
         return None
@@ -46,7 +46,9 @@ def _row_number(dataset: Any, ids: list[int]) -> int | None:
     return None
 
 
-def too_long(failure: RowTooLong, fitting: int, dataset: Any, tokenizer: Any, setting: str) -> str:
+def too_long(
+    failure: RowTooLong, fitting: int, dataset: object, tokenizer: PreTrainedTokenizerBase, setting: str
+) -> str:
     """`fitting` is a length that fits, and `setting` is what limits a row's length."""
     ids = max(failure.sequences, key=len)
     number = _row_number(dataset, ids)

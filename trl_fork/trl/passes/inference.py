@@ -12,7 +12,7 @@ from accelerate.utils import gather_object
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel, Trainer
 
 from ..escaping import warn
 from ..prefix_sharing.decoding import shared_generation
@@ -121,7 +121,7 @@ class Inference:
                 return outputs
             clear_device_cache(garbage_collection=True)
 
-    def _forward(self, model: Any, forward: Callable[..., Any], *args: Any, **inputs: Any) -> Any:
+    def _forward(self, model: PreTrainedModel, forward: Callable[..., Any], *args: Any, **inputs: Any) -> Any:
         is_scoring = inputs.get("fused_lm_head") or "SequenceClassification" in type(model).__name__
         if args or not is_scoring or torch.is_grad_enabled() or self._is_in_part:
             return forward(*args, **inputs)
@@ -155,7 +155,7 @@ class Inference:
                 stack.enter_context(swapped(model, forward=forward))
             yield
 
-    def _generation_parts(self, rows: CallRows, model: Any, length: int) -> list[list[int]]:
+    def _generation_parts(self, rows: CallRows, model: PreTrainedModel, length: int) -> list[list[int]]:
         """`length` is the most tokens that a row will have."""
         layers = model.config.get_text_config().num_hidden_layers
         prefill = self.budget.scoring and self.budget.scoring * max(layers // _LAYERS_FOR_A_BUDGET, 1)
@@ -184,7 +184,9 @@ class Inference:
         end.restore()
         return torch.stack([F.pad(ids, (0, width - len(ids)), value=pad_id) for _, ids in sorted(sequences.items())])
 
-    def _generate(self, model: Any, generate: Callable[..., Any], config: GenerationConfig, **inputs: Any) -> Any:
+    def _generate(
+        self, model: PreTrainedModel, generate: Callable[..., Any], config: GenerationConfig, **inputs: Any
+    ) -> Any:
         def run(**part: Any) -> Tensor:
             with shared_generation(model, config):
                 return generate(**part)
@@ -213,13 +215,13 @@ class Inference:
             start.restore()
 
     @contextmanager
-    def generating(self, model: Any, config: GenerationConfig) -> Iterator[None]:
+    def generating(self, model: PreTrainedModel, config: GenerationConfig) -> Iterator[None]:
         """Split the calls of `model.generate` with `config`, and have them share prefixes if the model does."""
         with swapped(model, generate=functools.partial(self._generate, model, model.generate, config)):
             yield
 
 
-def inference_of(trainer: Any) -> Inference:
+def inference_of(trainer: Trainer) -> Inference:
     """Return a trainer's own `Inference`, which keeps its budget. Any `Trainer` can have one."""
     if "_trl_inference" not in vars(trainer):
         setting = getattr(trainer.args, "max_tokens_per_pass", None)

@@ -11,8 +11,10 @@ import psutil
 import torch
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers import PretrainedConfig
 
 from .budget import Budget
 
@@ -53,7 +55,7 @@ def free_memory(device: torch.device) -> int:
     return int(free)
 
 
-def optimizer_bytes(model: nn.Module, optimizer: Any, shards: int) -> int:
+def optimizer_bytes(model: nn.Module, optimizer: Optimizer, shards: int) -> int:
     """Return the size of the two moments that an optimizer has yet to allocate. It does so in its first step."""
     while hasattr(optimizer, "optimizer"):
         if getattr(optimizer, "cpu_offload", False) or getattr(optimizer, "offload_optimizer", False):
@@ -93,7 +95,7 @@ class Costs:
     cached: float
 
     @classmethod
-    def of(cls, saved_bytes: Callable[[int], int], config: Any) -> "Costs":
+    def of(cls, saved_bytes: Callable[[int], int], config: PretrainedConfig) -> "Costs":
         """`saved_bytes` runs a row of some length without checkpointing, and returns what it kept."""
         saved_bytes(2)  # the first call also tries prefix sharing out
         short, long = map(saved_bytes, PROBE_LENGTHS)

@@ -23,6 +23,7 @@ from .running import Passes, Round
 
 
 MicroBatch = Mapping[str, Any]
+Policy = Callable[..., object]  # a model, or what records or replays its calls
 
 _NEVER_SAMPLED = -1e4  # a log-probability that keeps a loss's ratios finite
 
@@ -30,7 +31,9 @@ _NEVER_SAMPLED = -1e4  # a log-probability that keeps a loss's ratios finite
 class Objective(Protocol):
     """What a step needs of a trainer."""
 
-    def loss(self, batch: MicroBatch, policy: Any, reference: Any = None, with_metrics: bool = True) -> Tensor:
+    def loss(
+        self, batch: MicroBatch, policy: Policy, reference: Policy | None = None, with_metrics: bool = True
+    ) -> Tensor:
         """Return the loss of a micro-batch. `reference` stands in for the trainer's own, if it is given."""
 
     def backward(self, loss: Callable[[], Tensor]) -> Tensor:
@@ -72,7 +75,7 @@ class Step:
             return self.passes.until_it_fits(self.model, self._run_in_passes)
         return torch.zeros((), device=self.accelerator.device)
 
-    def _loss(self, number: int, policy: Any, reference: Any = None, is_complete: bool = True) -> Tensor:
+    def _loss(self, number: int, policy: Policy, reference: Policy | None = None, is_complete: bool = True) -> Tensor:
         with_metrics = is_complete and number not in self.logged
         loss = self.objective.loss(self.batches[number], policy, reference, with_metrics)
         self.logged |= {number} if with_metrics else set()

@@ -2,12 +2,13 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from ..media import Row
 from ..trainer.utils import get_callable_name
 
 
@@ -47,7 +48,7 @@ def by_unique_name(functions: Sequence[RewardFunction]) -> dict[str, RewardFunct
 
 def reward_arguments(
     tokenizer: PreTrainedTokenizerBase,
-    rows: Sequence[Mapping[str, Any]],
+    rows: Sequence[Row],
     prompt_ids: list[list[int]],
     completion_ids: list[list[int]],
 ) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from transformers import TrainingArguments
 from ..media import MEDIA_COLUMNS, Row, has_media, naming_row, undecoded
 from .example import TEXT_COLUMNS
 from .reading.reader import Reader
-from .reading.storage import Data, column_names, each_dataset, is_readable
+from .reading.storage import Data, Datasets, column_names, each_dataset, is_readable
 from .reading.turns import is_masked
 from .task import Task
 
@@ -45,18 +45,24 @@ def _read(reader: Reader, unread: tuple[str, ...], dataset: Data, name: str) -> 
     return dataset
 
 
-def _read_both(reader: Reader, unread: tuple[str, ...], train_dataset: Data, eval_dataset: Data) -> tuple[Data, Data]:
+def _read_both(
+    reader: Reader, unread: tuple[str, ...], train_dataset: Data, eval_dataset: Datasets
+) -> tuple[Data, Datasets]:
     read = partial(_read, reader, unread)
     return each_dataset(read, train_dataset, "train"), each_dataset(read, eval_dataset, "eval")
 
 
-def read_plain(task: str, args: TrainingArguments, train_dataset: Data, eval_dataset: Data) -> tuple[Data, Data]:
+def read_plain(
+    task: str, args: TrainingArguments, train_dataset: Data, eval_dataset: Datasets
+) -> tuple[Data, Datasets]:
     """Return both datasets in trl's format: pairs of text for "dpo", and prompts with at most an `image` for "grpo"."""
     unread = MEDIA_COLUMNS if Task(task).answers else (*MEDIA_COLUMNS[1:], *_OF_TEMPLATE)
     return _read_both(Reader.of(task, args), unread, train_dataset, eval_dataset)
 
 
-def read_student_prompts(args: TrainingArguments, train_dataset: Data, eval_dataset: Data) -> tuple[Data, Data]:
+def read_student_prompts(
+    args: TrainingArguments, train_dataset: Data, eval_dataset: Datasets
+) -> tuple[Data, Datasets]:
     """Read prompts, with their images, for distillation."""
     return _read_both(Reader.of(Task.GRPO, args), ("video", "videos", *_OF_TEMPLATE), train_dataset, eval_dataset)
 

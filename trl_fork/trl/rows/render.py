@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from jinja2 import TemplateError
@@ -18,6 +18,8 @@ from .masks import Mask, asks_for_prompt
 from .reading.turns import Message, fitted_to
 from .spans import TURN_KEY, Spans, marked_template
 
+
+ProcessingClass: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin
 
 _STAND_IN = "\ue000zq\ue001"  # for the text of a turn, to find what the template puts around it
 _KWARGS = attrgetter("kwargs")

@@ -2,11 +2,10 @@
 
 import inspect
 from collections.abc import Iterator
-from typing import Any
 
 from accelerate.utils import is_peft_model
 from torch import nn
-from transformers import TrainingArguments
+from transformers import PreTrainedModel, TrainingArguments
 
 from ..label_check.codes import Fault
 
@@ -38,7 +37,7 @@ def _leaking_packs(model: nn.Module, args: TrainingArguments) -> Iterator[Fault]
         yield Fault("packing_leaks", f"{cause} Turn `packing` and `padding_free` off.")
 
 
-def _default_rate(model: Any, args: TrainingArguments, rate: float) -> Iterator[Fault]:
+def _default_rate(model: PreTrainedModel, args: TrainingArguments, rate: float) -> Iterator[Fault]:
     default = args.__dataclass_fields__["learning_rate"].default
     has_lora = is_peft_model(model) and model.active_peft_config.peft_type == "LORA"
     if has_lora and rate == default < _LORA_RATE:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 from jinja2 import TemplateError
+from transformers import PreTrainedModel
 from transformers.utils import cached_file
 
 from .. import (
@@ -31,6 +32,7 @@ from ..adapters.stages import load_processor
 from ..cli.slips import refuse_unknown
 from ..escaping import escape
 from ..label_check import LabelReport
+from ..rows.render import ProcessingClass
 from .file_arguments import FileParser, FileScriptArguments, fits_task, load_splits
 
 
@@ -88,12 +90,11 @@ def _parse(argv: list[str], task: str) -> Any:
     return *parser.parse_args_and_config(argv, return_remaining_strings=True), parser
 
 
-def _weightless_model(model_args: ModelConfig, args: Any, task: str) -> tuple[Any, Any]:
-    folder, init_kwargs = model_args.model_name_or_path, args.model_init_kwargs or {}
-    name = folder
-    if folder is not None and is_adapter_folder(folder):  # the model is its base, and the tokenizer its own
+def _weightless_model(folder: str, revision: str, args: Any, task: str) -> tuple[PreTrainedModel, ProcessingClass]:
+    name, init_kwargs = folder, args.model_init_kwargs or {}
+    if is_adapter_folder(folder):  # the model is its base, and the tokenizer its own
         name = json.loads(Path(cached_file(folder, "adapter_config.json")).read_bytes())["base_model_name_or_path"]
-    revision, args.model_init_kwargs = init_kwargs.get("revision", model_args.model_revision), None
+    revision, args.model_init_kwargs = init_kwargs.get("revision", revision), None
     kwargs = {"revision": revision, "trust_remote_code": args.trust_remote_code}
     config = transformers.AutoConfig.from_pretrained(name, **kwargs)
     with torch.device("meta"):
@@ -126,7 +127,7 @@ def _write(path: Path, reports: list[LabelReport]) -> None:
 
 def _check(argv: list[str]) -> list[LabelReport]:
     script_args, args, model_args, mixture, rest, parser = _parse(argv, "sft")
-    if model_args.model_name_or_path is None:
+    if (folder := model_args.model_name_or_path) is None:
         raise ValueError("There is no model. Give --model_name_or_path; its weights are not loaded.")
     task = script_args.trainer or ("dpo" if fits_task("dpo", script_args, args, mixture) else "sft")
     if task != "sft":
@@ -135,7 +136,7 @@ def _check(argv: list[str]) -> list[LabelReport]:
     script_args.reward_funcs = None
     args.output_dir = None  # nothing is written there
     train_dataset, eval_dataset = load_splits(script_args, args, mixture, "grpo" if task == "rloo" else task)
-    model, processor = _weightless_model(model_args, args, task)
+    model, processor = _weightless_model(folder, model_args.model_revision, args, task)
 
     class Weightless(_TRAINERS[task][1]):  # type: ignore[misc]
         def _move_model_to_device(self, model: Any, device: Any) -> None:

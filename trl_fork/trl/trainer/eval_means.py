@@ -3,11 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.data_loader import BatchSamplerShard
+from accelerate.data_loader import BatchSamplerShard, DataLoaderShard
 from accelerate.utils import gather_object
 from torch import Tensor
 
@@ -21,7 +20,7 @@ Reduction = Callable[[Tensor], Tensor]
 class EvalMeans:
     """Collects each row's values during one evaluation. Rows that are repeated to fill the last batch are left out."""
 
-    def __init__(self, dataloader: Any, accelerator: Accelerator) -> None:
+    def __init__(self, dataloader: DataLoaderShard, accelerator: Accelerator) -> None:
         self.dataloader, self.accelerator = dataloader, accelerator
         sampler = getattr(dataloader, "batch_sampler", None)
         self.shard = sampler if isinstance(sampler, BatchSamplerShard) else None

@@ -11,7 +11,7 @@ import torch
 import transformers
 from packaging.version import Version
 from torch import nn
-from transformers import GenerationConfig, PreTrainedTokenizerBase, Trainer
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase, Trainer
 
 from ..models.utils import unwrap_model_for_generation
 
@@ -60,7 +60,7 @@ def swapped(owner: object, **values: Any) -> Iterator[None]:
         vars(owner).update(before)
 
 
-def stop_token_ids(model: Any, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+def stop_token_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """The tokens on which the trained model stops: its own, and the tokenizer's EOS, which `Trainer` adds to them."""
     own = model.generation_config.eos_token_id
     ids = [tokenizer.eos_token_id, *(own if isinstance(own, list | tuple) else [own])]
@@ -121,7 +121,7 @@ def _unwrapped(trainer: Trainer, gather_deepspeed3_params: bool) -> Iterator[Non
 
 @contextmanager
 def generating(
-    trainer: Trainer, model: Any, config: GenerationConfig, gather_deepspeed3_params: bool = True
+    trainer: Trainer, model: PreTrainedModel, config: GenerationConfig, gather_deepspeed3_params: bool = True
 ) -> Iterator[None]:
     """
     Get `model`, which is the trainer's model or a part of it, ready to `generate` with `config` and nothing else.

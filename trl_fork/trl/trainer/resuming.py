@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from accelerate.logging import get_logger
 from accelerate.utils import gather_object, is_peft_model
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 
 from .overrides import warn_of_idle_overrides
 from .run import Run
@@ -37,7 +37,7 @@ def _reference_digest(trainer: Trainer) -> dict[str, str]:
 def record_of(trainer: "ResumeHooks") -> RunRecord:
     if trainer._trl_reference is None:  # the policy stands in for the reference only until it is trained
         trainer._trl_reference = _reference_digest(trainer)
-    model: Any = getattr(trainer, "policy_model", trainer.model)
+    model: PreTrainedModel = getattr(trainer, "policy_model", trainer.model)
     settings = settings_of(trainer.args, model)
     return RunRecord(settings, data_digest(trainer.train_dataset), trainer._trl_reference)
 
@@ -76,7 +76,7 @@ class ResumeHooks(Trainer):
         if self._trl_stage is None:  # `Run` pushes it once it is in its place
             super()._push_from_checkpoint(checkpoint_folder)
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+    def _save_checkpoint(self, model: PreTrainedModel, trial: Any) -> None:
         if self._trl_run is None or self.hp_search_backend is not None:
             return super()._save_checkpoint(model, trial)
         with self._trl_run.writing_checkpoint() as folder:

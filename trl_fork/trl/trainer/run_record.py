@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import xxhash
 from datasets import Dataset
+from torch.optim import Optimizer
 from transformers import TrainingArguments
 
 
@@ -27,7 +28,7 @@ _TOKEN_COLUMNS = ("input_ids", "labels", "prompt_ids", "chosen_ids", "rejected_i
 _TEXT_COLUMNS = ("prompt", "completion", "chosen", "rejected", "messages", "text", "label")
 
 
-def data_digest(dataset: Any) -> str | None:
+def data_digest(dataset: object) -> str | None:
     """
     Return a hash of some rows of a dataset.
 
@@ -108,7 +109,7 @@ class RunRecord:
         return [warning for warning, found in warnings.items() if found]
 
 
-def change_rate(optimizer: Any, scheduler: Any, old: float | None, new: float) -> bool:
+def change_rate(optimizer: Optimizer, scheduler: Any, old: float | None, new: float) -> bool:
     """
     Scale a restored optimizer and its schedule from the peak rate `old` to `new`. Return whether it now has `new`.
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from accelerate.utils import extract_model_from_parallel, is_peft_model
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ...media.ownership import media_items
 
@@ -16,13 +17,13 @@ WRITTEN = "env_mask"  # where it is 0, a tool or an environment wrote the token,
 IMAGE_ROWS = "image_rows"  # for each image of a batch, the row that has it
 
 
-def plain_model(model: Any) -> Any:
+def plain_model(model: PreTrainedModel) -> Any:
     """Return the transformers model inside any distributed or PEFT wrapper."""
     model = extract_model_from_parallel(model, keep_torch_compile=False)
     return model.get_base_model() if is_peft_model(model) else model
 
 
-def backbone(model: Any) -> Any:
+def backbone(model: PreTrainedModel) -> Any:
     model = plain_model(model)
     return getattr(model, model.base_model_prefix, model)
 
@@ -120,7 +121,7 @@ class Batch:
         tokens = {key: value for key, value in self.tokens.items() if key != WRITTEN}
         return tokens | {key: value for key, (value, _) in self.extras.items()}
 
-    def inputs_for(self, model: Any) -> dict[str, Any]:
+    def inputs_for(self, model: PreTrainedModel) -> dict[str, Any]:
         """The arguments of a forward pass through `model` or its backbone."""
         inputs: dict[str, Any] = self.inputs() | {"use_cache": False}
         inner = backbone(model)

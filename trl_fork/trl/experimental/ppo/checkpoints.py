@@ -6,7 +6,7 @@ A checkpoint is the policy, in the usual layout, the critic in `value_model/`, a
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import safetensors.torch
 import torch
@@ -24,11 +24,15 @@ from .engines import gathered_weights
 from .models import Critic
 
 
+if TYPE_CHECKING:
+    from .ppo_trainer import PPOTrainer
+
+
 CRITIC = "value_model"
 _SETTINGS = "ppo_settings.json"
 
 
-def _settings(trainer: Any) -> dict[str, Any]:
+def _settings(trainer: "PPOTrainer") -> dict[str, Any]:
     """What decides which prompts, and which random numbers, each later update gets."""
     names = ("world_size", "per_device_train_batch_size", "gradient_accumulation_steps", "seed", "data_seed")
     batching = ("num_mini_batches", "num_ppo_epochs", "local_rollout_forward_batch_size")
@@ -37,15 +41,16 @@ def _settings(trainer: Any) -> dict[str, Any]:
     }
 
 
-def _frozen_names(model: Any) -> set[str]:
+def _frozen_names(model: PreTrainedModel) -> set[str]:
     """What a critic that was made from the policy need not save: under LoRA, nearly all of it."""
     if not isinstance(model, Critic):
         return set()
     return model.state_dict().keys() - {name for name, weight in model.named_parameters() if weight.requires_grad}
 
 
-def _save_critic(trainer: Any, folder: Path) -> None:
-    critic, weights = trainer.value_model, gathered_weights(trainer, "value_model")
+def _save_critic(trainer: "PPOTrainer", folder: Path) -> None:
+    critic: PreTrainedModel = trainer.value_model
+    weights = gathered_weights(trainer, "value_model")
     if not trainer.args.should_save:
         return
     if isinstance(critic, PreTrainedModel) or is_peft_model(critic):
@@ -58,7 +63,7 @@ def _save_critic(trainer: Any, folder: Path) -> None:
         safetensors.torch.save_file(copies, folder / SAFE_WEIGHTS_NAME)
 
 
-def _save_state(trainer: Any, folder: Path) -> None:
+def _save_state(trainer: "PPOTrainer", folder: Path) -> None:
     state = trainer.state
     callbacks = [
         item for item in (*trainer.callback_handler.callbacks, trainer.control) if isinstance(item, ExportableState)
@@ -67,7 +72,7 @@ def _save_state(trainer: Any, folder: Path) -> None:
     (folder / _SETTINGS).write_text(json.dumps(_settings(trainer), indent=2) + "\n", encoding="utf-8")
 
 
-def save_checkpoint(trainer: Any) -> None:
+def save_checkpoint(trainer: "PPOTrainer") -> None:
     run = trainer._trl_run or Run(trainer, record_of(trainer))
     with run.writing_checkpoint() as folder:
         trainer.save_model(str(folder), _internal_call=True)
@@ -80,7 +85,7 @@ def save_checkpoint(trainer: Any) -> None:
             _save_state(trainer, folder)
 
 
-def _load_model(model: Any, folder: Path) -> None:
+def _load_model(model: PreTrainedModel, folder: Path) -> None:
     if restore_stack(model, folder):
         return
     if is_peft_model(model):
@@ -107,7 +112,7 @@ def _load_model(model: Any, folder: Path) -> None:
         raise ValueError(f"{folder} does not hold this critic: it lacks {sorted(missing)[:3]}.")
 
 
-def load_weights(trainer: Any, folder: str | Path) -> None:
+def load_weights(trainer: "PPOTrainer", folder: str | Path) -> None:
     if trainer.is_deepspeed_enabled:
         deepspeed_load_checkpoint(trainer.model_wrapped, str(folder))
     elif trainer.is_fsdp_enabled:
@@ -118,7 +123,7 @@ def load_weights(trainer: Any, folder: str | Path) -> None:
             _load_model(trainer.value_model, Path(folder, CRITIC))
 
 
-def _refuse_inexact(trainer: Any, folder: Path) -> None:
+def _refuse_inexact(trainer: "PPOTrainer", folder: Path) -> None:
     args = trainer.args
     rng = "rng_state.pth" if args.world_size == 1 else f"rng_state_{args.process_index}.pth"
     optimizer = (
@@ -145,7 +150,7 @@ def _refuse_inexact(trainer: Any, folder: Path) -> None:
         )
 
 
-def resume(trainer: Any, folder: Path) -> None:
+def resume(trainer: "PPOTrainer", folder: Path) -> None:
     """Put the trainer where it was when it wrote the checkpoint `folder`."""
     _refuse_inexact(trainer, folder)
     load_weights(trainer, folder)

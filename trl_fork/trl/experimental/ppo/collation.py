@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from accelerate.logging import get_logger
-from transformers import DataCollatorWithPadding, PreTrainedTokenizerBase
+from transformers import DataCollatorWithPadding, PreTrainedModel, PreTrainedTokenizerBase
 
 from .batches import backbone, input_names, plain_model
 
@@ -32,7 +32,9 @@ class PromptCollator:
     names: set[str]
 
     @classmethod
-    def for_models(cls, collator: Any, tokenizer: Any, policy: Any, *others: Any) -> "PromptCollator":
+    def for_models(
+        cls, collator: Any, tokenizer: PreTrainedTokenizerBase, policy: PreTrainedModel, *others: Any
+    ) -> "PromptCollator":
         modules = [plain_model(policy), *(backbone(model) for model in (policy, *others) if model is not None)]
         return cls(collator, tokenizer, {"input_ids", "attention_mask"}.union(*map(input_names, modules)))
 

@@ -1,7 +1,7 @@
 """Go through eval datasets, each row exactly once, and show what the policy answers."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import torch
@@ -9,17 +9,22 @@ from accelerate.utils import gather_object
 from transformers.utils import is_rich_available
 
 from ...escaping import escape
+from ...rows.reading.storage import Data
 from ...trainer.isolation import forked_rng
 from ...trainer.utils import log_table_to_comet_experiment
 from .batches import Batch
 from .rollout import roll_out
 
 
+if TYPE_CHECKING:
+    from .ppo_trainer import PPOTrainer
+
+
 # Takes a batch and the rows' indices and dataset, and returns named tensors with one value for each row
 Measure = Callable[[Batch, list[int], Any], dict[str, torch.Tensor]]
 
 
-def complete(trainer: Any, dataset: Any, measure: Measure, first_batch_only: bool = False) -> pd.DataFrame:
+def complete(trainer: "PPOTrainer", dataset: Data, measure: Measure, first_batch_only: bool = False) -> pd.DataFrame:
     """Return the greedy response to each row and what `measure` says of it, in order, on every process."""
     args, accelerator, tokenizer = trainer.args, trainer.accelerator, trainer.prompt_collator.tokenizer
     size, world = args.per_device_eval_batch_size, accelerator.num_processes
@@ -51,7 +56,7 @@ def as_text(value: Any) -> str:
 
 
 def show_completions(
-    trainer: Any, measure: Measure, sampling: bool, print_table: Callable[[pd.DataFrame], None]
+    trainer: "PPOTrainer", measure: Measure, sampling: bool, print_table: Callable[[pd.DataFrame], None]
 ) -> None:
     datasets = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {None: trainer.eval_dataset}
     tables = {name: complete(trainer, dataset, measure, sampling) for name, dataset in datasets.items()}

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from ...trainer.isolation import forked_rng
 from .batches import Batch, plain_model
 
 
-def sample_continuously(policy: Any, prompts: Batch, config: Any, responses: Tensor) -> None:
+def sample_continuously(policy: PreTrainedModel, prompts: Batch, config: Any, responses: Tensor) -> None:
     """Write a response to each prompt into `responses`. The policy keeps its precision."""
     if prompts.extras:
         raise ValueError(

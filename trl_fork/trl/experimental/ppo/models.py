@@ -1,10 +1,11 @@
 """Load PPO's models from paths, and make the critic that the user did not give."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from accelerate.utils import is_peft_model
 from torch import nn
+from transformers import PreTrainedModel, TrainingArguments
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from ...adapters.stages import load_stage
@@ -13,7 +14,11 @@ from ...trainer.utils import frozen_copy, get_config_model_id
 from .batches import backbone, plain_model
 
 
-def load_model(model: Any, args: Any, is_scorer: bool = False) -> Any:
+if TYPE_CHECKING:
+    pass
+
+
+def load_model(model: PreTrainedModel, args: TrainingArguments, is_scorer: bool = False) -> Any:
     """Load `model` if it is a path. A revision belongs to the policy alone."""
     if not isinstance(model, str):
         return model
@@ -25,7 +30,7 @@ def load_model(model: Any, args: Any, is_scorer: bool = False) -> Any:
     return load_stage(model, is_scorer, **kwargs)
 
 
-def copy_of(model: Any, args: Any) -> Any:
+def copy_of(model: PreTrainedModel, args: TrainingArguments) -> Any:
     """A copy of `model` as it is now, with the same weights trainable."""
     if is_deepspeed_zero3_enabled():
         warn(
@@ -45,7 +50,7 @@ class Critic(nn.Module):
 
     base_model_prefix = "model"
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model, self.config = backbone(model), model.config
         embeddings = self.model.get_input_embeddings().weight
@@ -56,7 +61,7 @@ class Critic(nn.Module):
             self.hf_device_map = places
 
 
-def _lora_like(policy: Any) -> Any:
+def _lora_like(policy: PreTrainedModel) -> Any:
     from peft import LoraConfig
 
     config = policy.active_peft_config
@@ -66,7 +71,7 @@ def _lora_like(policy: Any) -> Any:
     return LoraConfig(task_type="SEQ_CLS", target_modules="all-linear", **options)
 
 
-def default_critic(policy: Any, reward_model: Any, args: Any) -> nn.Module:
+def default_critic(policy: PreTrainedModel, reward_model: PreTrainedModel, args: TrainingArguments) -> nn.Module:
     """`reward_model` is the reward model if that can read all that the policy reads, and otherwise `None`."""
     with torch.random.fork_rng():
         if reward_model is None:

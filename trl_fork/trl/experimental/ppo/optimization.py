@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -12,6 +12,10 @@ from torch import Tensor
 from .batches import Batch
 from .objectives import policy_loss, value_loss
 from .passes import rounds_of
+
+
+if TYPE_CHECKING:
+    from .ppo_trainer import PPOTrainer
 
 
 @dataclass
@@ -37,7 +41,7 @@ class Experience:
 
 
 def _losses(
-    trainer: Any, experience: Experience, advantages: Tensor, returns: Tensor, rows: Tensor
+    trainer: "PPOTrainer", experience: Experience, advantages: Tensor, returns: Tensor, rows: Tensor
 ) -> dict[str, Tensor]:
     """Return the loss and the statistics of some rows, each summed over their response tokens."""
     args, batch = trainer.args, experience.batch.select(rows)
@@ -59,7 +63,7 @@ def _losses(
     return {key: value.float().masked_fill(~batch.action_mask, 0).sum() for key, value in per_token.items()}
 
 
-def _step(trainer: Any) -> float:
+def _step(trainer: "PPOTrainer") -> float:
     limit = trainer.args.max_grad_norm or math.inf
     norm = float(trainer.accelerator.clip_grad_norm_(trainer.model_wrapped.parameters(), limit) or 0.0)
     # With fp16, overflows are expected: the scaler skips that step
@@ -81,7 +85,7 @@ def _step(trainer: Any) -> float:
 
 
 def _backward(
-    trainer: Any, losses: Callable[[Tensor], dict[str, Tensor]], batch: Batch, rows: Tensor
+    trainer: "PPOTrainer", losses: Callable[[Tensor], dict[str, Tensor]], batch: Batch, rows: Tensor
 ) -> dict[str, Tensor]:
     """Compute the gradient of the minibatch `rows`, and return its mean statistics."""
     accelerator, passes = trainer.accelerator, trainer._trl_passes
@@ -101,7 +105,7 @@ def _backward(
     return totals
 
 
-def optimize(trainer: Any, experience: Experience, advantages: Tensor, returns: Tensor) -> dict[str, float]:
+def optimize(trainer: "PPOTrainer", experience: Experience, advantages: Tensor, returns: Tensor) -> dict[str, float]:
     """Take `num_ppo_epochs * num_mini_batches` optimizer steps, and return their mean statistics."""
     args, accelerator, size = trainer.args, trainer.accelerator, len(experience.batch)
     losses = partial(_losses, trainer, experience, advantages, returns)

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from ...passes.cutting import Cutter
 from ...passes.running import Round
@@ -13,7 +14,11 @@ from ...trainer.hooks.memory import Memory
 from .batches import Batch
 
 
-def rounds_of(trainer: Any, model: Any, batch: Batch, rows: Tensor) -> list[Round]:
+if TYPE_CHECKING:
+    from .ppo_trainer import PPOTrainer
+
+
+def rounds_of(trainer: "PPOTrainer", model: PreTrainedModel, batch: Batch, rows: Tensor) -> list[Round]:
     """Return the passes of a minibatch: its micro-batches, or under a budget its rows sorted by prefix and cut anew."""
     passes = trainer._trl_passes
     if passes.budget.training is None:
@@ -26,7 +31,11 @@ def rounds_of(trainer: Any, model: Any, batch: Batch, rows: Tensor) -> list[Roun
 
 
 def in_passes(
-    trainer: Any, model: Any, batch: Batch, minibatches: list[Tensor], score: Callable[[Tensor], tuple[Tensor, ...]]
+    trainer: "PPOTrainer",
+    model: PreTrainedModel,
+    batch: Batch,
+    minibatches: list[Tensor],
+    score: Callable[[Tensor], tuple[Tensor, ...]],
 ) -> list[Tensor]:
     """Call `score` on the row numbers of each pass of `model`. Join each of its outputs, in the batch's order."""
     passes, wrapped = trainer._trl_passes, trainer.model_wrapped
@@ -43,11 +52,11 @@ def in_passes(
     return passes.until_it_fits(wrapped, work, ends_step=False)
 
 
-def _forward(trainer: Any, inputs: dict[str, Tensor]) -> Tensor:
+def _forward(trainer: "PPOTrainer", inputs: dict[str, Tensor]) -> Tensor:
     tokens = {name: value.to(trainer.args.device) for name, value in inputs.items()}
     logprobs, _, values = trainer.model_wrapped(batch=Batch(tokens, {}, tokens["input_ids"].size(1) - 1))
     return logprobs + values
 
 
-def memory_of(trainer: Any) -> Memory:
+def memory_of(trainer: "PPOTrainer") -> Memory:
     return Memory(trainer, trainer._trl_passes, partial(_forward, trainer))

@@ -5,12 +5,13 @@ from typing import Any
 import transformers
 from packaging.version import Version
 from torch import nn
+from transformers import PreTrainedModel
 
 from ...trainer.utils import frozen_copy
 from .batches import backbone
 
 
-def detached(model: Any, *trained: nn.Module) -> Any:
+def detached(model: PreTrainedModel, *trained: nn.Module) -> Any:
     """Return `model`, or a copy of it if it shares a weight that training would change."""
     if model is None:
         return None
@@ -26,7 +27,7 @@ def silence_noise(model: nn.Module) -> None:
                 setattr(module, name, 0.0)
 
 
-def enable_checkpointing(model: Any, kwargs: dict[str, Any] | None) -> None:
+def enable_checkpointing(model: PreTrainedModel, kwargs: dict[str, Any] | None) -> None:
     model = model if hasattr(model, "supports_gradient_checkpointing") else backbone(model)
     if not getattr(model, "supports_gradient_checkpointing", False):
         return

@@ -4,10 +4,15 @@ import math
 import time
 from collections.abc import Iterator
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
+from transformers import TrainingArguments
 from transformers.trainer_utils import TrainOutput, speed_metrics
+
+
+if TYPE_CHECKING:
+    from .ppo_trainer import PPOTrainer
 
 
 class PromptSampler(torch.utils.data.Sampler[list[int]]):
@@ -18,7 +23,7 @@ class PromptSampler(torch.utils.data.Sampler[list[int]]):
     episodes is all that it takes to resume.
     """
 
-    def __init__(self, size: int, args: Any) -> None:
+    def __init__(self, size: int, args: TrainingArguments) -> None:
         if size < args.batch_size:
             raise ValueError(
                 f"The train dataset has {size} rows, fewer than one batch of {args.batch_size}. Add rows, or lower "
@@ -48,7 +53,7 @@ class PromptSampler(torch.utils.data.Sampler[list[int]]):
 class Progress:
     """Tells the callbacks of one run what happens, and does what they ask."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: "PPOTrainer") -> None:
         self.trainer, self.args, self.state = trainer, trainer.args, trainer.state
         self.start_time, self.first_episode = time.time(), self.state.episode
         self.pending: list[dict[str, float]] = []

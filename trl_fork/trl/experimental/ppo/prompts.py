@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from datasets import Dataset, IterableDataset
-from transformers import TrainingArguments
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
 
 from ...adapters.stops import end_of_turn
 from ...escaping import warn
@@ -16,6 +16,7 @@ from ...rows import Example, Reader, Renderer, Task
 from ...rows.bad_rows import BadRows
 from ...rows.collate import TRAINED, Batcher
 from ...rows.reading.storage import Data, each_dataset, is_readable
+from ...rows.render import ProcessingClass
 from ...rows.screen import screened_prompts
 from ...trainer.isolation import stop_token_ids
 from .batches import IMAGE_ROWS
@@ -31,7 +32,7 @@ class TokenizingCollator:
     renders: bool = True  # unless a `rollout_func` gets the prompts as they are
 
     @property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> PreTrainedTokenizerBase:
         return self.collator.tokenizer
 
     def __call__(self, rows: list[Any]) -> dict[str, Any]:
@@ -91,7 +92,7 @@ def _read(args: TrainingArguments, collator: TokenizingCollator, dataset: Data, 
     return screened_prompts(dataset, collator.renderer, name, BadRows.of(args)) if collator.renders else dataset
 
 
-def end_of_answer(policy: Any, processing_class: Any, row: Any) -> int:
+def end_of_answer(policy: PreTrainedModel, processing_class: ProcessingClass, row: Any) -> int:
     """EOS or, for conversations, the end of a turn if the policy was taught to stop there."""
     tokenizer = Renderer(processing_class).tokenizer
     is_chat = isinstance(row, Mapping) and isinstance(row.get("prompt"), list)

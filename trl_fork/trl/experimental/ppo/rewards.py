@@ -3,14 +3,19 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
 from ...rewards.calling import RewardFunction, by_unique_name, call_reward_function, reward_arguments
+from ...rows.reading.storage import Data
 from .batches import Batch
+
+
+if TYPE_CHECKING:
+    from .ppo_trainer import PPOTrainer
 
 
 class RewardFunctions:
@@ -39,7 +44,7 @@ class RewardFunctions:
         self.functions = by_unique_name(functions)
         self._logged: defaultdict[str, list[float]] = defaultdict(list)
 
-    def _arguments(self, trainer: Any, batch: Batch, rows: list[Any]) -> dict[str, Any]:
+    def _arguments(self, trainer: "PPOTrainer", batch: Batch, rows: list[Any]) -> dict[str, Any]:
         rows = [row if isinstance(row, Mapping) else {} for row in rows]
         arguments = reward_arguments(trainer.prompt_collator.tokenizer, rows, *batch.unpadded())
         return arguments | batch.columns | {"trainer_state": trainer.state, "log_metric": self._log_metric}
@@ -47,7 +52,7 @@ class RewardFunctions:
     def _log_metric(self, name: str, value: float) -> None:
         self._logged[name].append(float(value))
 
-    def __call__(self, trainer: Any, batch: Batch, indices: list[int], dataset: Any) -> Tensor:
+    def __call__(self, trainer: "PPOTrainer", batch: Batch, indices: list[int], dataset: Data) -> Tensor:
         """Return each row's sum. It is NaN if a function says so, or if nothing scores the row."""
         self._logged.clear()
         totals, is_scored = [0.0] * len(batch), [self.has_reward_model] * len(batch)

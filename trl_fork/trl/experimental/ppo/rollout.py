@@ -1,22 +1,27 @@
 """Sample responses, and read the value and reward models. Masks come from the batch, never from the pad id."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 
 from ...passes.inference import inference_of
+from ...rows.reading.storage import Data
 from ...trainer.isolation import generating
 from .batches import Batch, backbone, input_names, plain_model, prompt_batch
 from .continuous import sample_continuously
 from .custom_rollout import batch_of
 
 
+if TYPE_CHECKING:
+    from .ppo_trainer import PPOTrainer
+
+
 _FIXED = {"max_new_tokens", "max_length", "temperature", "eos_token_id", "stop_strings", "num_return_sequences"}
 
 
-def _generation_config(trainer: Any, greedy: bool) -> GenerationConfig:
+def _generation_config(trainer: "PPOTrainer", greedy: bool) -> GenerationConfig:
     config = plain_model(trainer.policy_model).config
     # A sampled placeholder would have no image behind it
     placeholders = [getattr(config, f"{kind}_token_id", None) for kind in ("image", "video")]
@@ -52,7 +57,9 @@ def response_mask(responses: Tensor, stop_token_id: int | None) -> Tensor:
     return is_stop.cumsum(1) - is_stop == 0
 
 
-def roll_out(trainer: Any, inputs: dict[str, Any], indices: list[int], dataset: Any, greedy: bool = False) -> Batch:
+def roll_out(
+    trainer: "PPOTrainer", inputs: dict[str, Any], indices: list[int], dataset: Data, greedy: bool = False
+) -> Batch:
     """Return the prompts of some rows, which `inputs` holds collated, each followed by a response from the policy."""
     args, policy, config = trainer.args, trainer.policy_model, _generation_config(trainer, greedy)
     if trainer.rollout_func is not None:
@@ -82,7 +89,7 @@ def roll_out(trainer: Any, inputs: dict[str, Any], indices: list[int], dataset: 
     return prompts.with_responses(responses[:, :width], mask[:, :width])
 
 
-def _token_scores(model: Any, batch: Batch) -> Tensor:
+def _token_scores(model: PreTrainedModel, batch: Batch) -> Tensor:
     """The output of `model.score` at the last prompt token and at each response token: `(rows, width + 1)`."""
     hidden = backbone(model)(**batch.inputs_for(model)).last_hidden_state
     head = plain_model(model).score
@@ -92,11 +99,11 @@ def _token_scores(model: Any, batch: Batch) -> Tensor:
     return scores.squeeze(-1).float().to(batch.responses.device)
 
 
-def response_values(value_model: Any, batch: Batch) -> Tensor:
+def response_values(value_model: PreTrainedModel, batch: Batch) -> Tensor:
     """The value of the state before each response token, and 0 on padding: `(rows, width)`."""
     return _token_scores(value_model, batch)[:, :-1].masked_fill(~batch.response_mask, 0)
 
 
-def model_scores(reward_model: Any, batch: Batch) -> Tensor:
+def model_scores(reward_model: PreTrainedModel, batch: Batch) -> Tensor:
     """The reward model's output at the last token of each response: `(rows,)`."""
     return _token_scores(reward_model, batch).gather(1, batch.response_mask.sum(1, keepdim=True)).squeeze(1)

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ...media import Row
 from ...rows import Example, Renderer, Task
+from ...rows.render import ProcessingClass
 from ...trainer.utils import model_accepts_images, pad
 from .batches import Batch, plain_model
 
@@ -27,7 +29,9 @@ class RewardReader:
             The policy's tokenizer.
     """
 
-    def __init__(self, model: Any, processing_class: Any, tokenizer: Any) -> None:
+    def __init__(
+        self, model: PreTrainedModel, processing_class: ProcessingClass, tokenizer: PreTrainedTokenizerBase
+    ) -> None:
         self.renderer, self.policy_tokenizer = Renderer(processing_class), tokenizer
         inner, own = plain_model(model), self.renderer.tokenizer
         # A module that has only a backbone and a `score`, as 1.12.0 allowed, cannot be called on text
@@ -64,10 +68,10 @@ class RewardReader:
                 "`reward_processing_class`, the tokenizer and template that it was trained with."
             )
 
-    def _ids(self, row: Mapping[str, Any], answer: str) -> list[int]:
+    def _ids(self, row: Row, answer: str) -> list[int]:
         return self.renderer(Example.from_text(row, Task.PPO).answered(answer)).sequences[0].ids
 
-    def __call__(self, model: Any, batch: Batch, rows: list[Mapping[str, Any]]) -> Tensor:
+    def __call__(self, model: PreTrainedModel, batch: Batch, rows: list[Row]) -> Tensor:
         """The score of each row's response: `(rows,)`."""
         answers = self.policy_tokenizer.batch_decode(batch.unpadded()[1], skip_special_tokens=True)
         ids = [torch.tensor(self._ids(row, answer)) for row, answer in zip(rows, answers, strict=True)]

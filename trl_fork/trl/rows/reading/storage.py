@@ -4,12 +4,13 @@ import base64
 import copy
 import json
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import datasets
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset, IterableDataset, Json, Value
+from datasets.features.features import FeatureType
 from datasets.fingerprint import Hasher
 
 from ... import __version__
@@ -19,7 +20,9 @@ from ...media import Row
 
 _WARNED = "trl warned: "
 
-Data = Any  # a `Dataset`, an `IterableDataset`, or whatever else the user's own collator can read
+# A user's own collator may read a dataset of another kind, which `is_readable` tells apart
+Data: TypeAlias = Dataset | IterableDataset
+Datasets: TypeAlias = Data | dict[str, Data] | None
 
 
 def is_readable(dataset: Data) -> bool:
@@ -29,7 +32,7 @@ def is_readable(dataset: Data) -> bool:
     return isinstance(dataset, IterableDataset)
 
 
-def each_dataset(change: Callable[[Data, str], Data], datasets: Data, name: str) -> Data:
+def each_dataset(change: Callable[[Data, str], Data], datasets: Datasets, name: str) -> Datasets:
     """Call `change` with a dataset and its name, or with each one in a dictionary. `None`, or a key, stays as it is."""
     if not isinstance(datasets, dict):
         return datasets if datasets is None or isinstance(datasets, str) else change(datasets, name)
@@ -38,7 +41,7 @@ def each_dataset(change: Callable[[Data, str], Data], datasets: Data, name: str)
     return result
 
 
-def by_name(datasets: Data, name: str = "eval") -> dict[str, Data]:
+def by_name(datasets: Datasets, name: str = "eval") -> dict[str, Data]:
     """Return a dictionary of datasets, given that, one dataset, or `None`."""
     return datasets if isinstance(datasets, dict) else {} if datasets is None else {name: datasets}
 
@@ -67,7 +70,7 @@ def map_rows(dataset: Dataset, function: Callable[..., object], key: object, **k
     return dataset.map(function, new_fingerprint=fingerprint, **kwargs)
 
 
-def restored(value: Any, feature: Any) -> Any:
+def restored(value: Any, feature: FeatureType | None) -> Any:
     """
     Undo what Arrow did to a value of the type `feature`, which is `None` if it is not known.
 
@@ -113,7 +116,7 @@ def with_exact_calls(turn: dict[str, Any]) -> dict[str, Any]:
     return turn | {"tool_calls": list(map(_stored_call, calls))} if calls and isinstance(calls, list) else turn
 
 
-def stored(value: Any, feature: Any) -> Any:
+def stored(value: Any, feature: FeatureType | None) -> Any:
     """Encode a converted value for a column of the type `feature`."""
     if feature == datasets.List(Json()):
         return [json.dumps(with_exact_calls(turn), default=_media_source) for turn in value]
@@ -121,7 +124,7 @@ def stored(value: Any, feature: Any) -> Any:
     return json.dumps(value, ensure_ascii=False) if is_text and isinstance(value, list | dict) else value
 
 
-def _leaves(name: str, array: Any) -> Iterator[tuple[str, Any]]:
+def _leaves(name: str, array: pa.Array | pa.ChunkedArray) -> Iterator[tuple[str, pa.Array]]:
     if isinstance(array, pa.ChunkedArray):
         for chunk in array.chunks:
             yield from _leaves(name, chunk)
@@ -142,7 +145,7 @@ def tables(dataset: Dataset, columns: Iterable[str]) -> Iterator[pa.Table]:
         yield from dataset.select_columns(names).with_format("arrow").iter(2048)
 
 
-def leaves(table: pa.Table) -> Iterator[tuple[str, Any]]:
+def leaves(table: pa.Table) -> Iterator[tuple[str, pa.Array]]:
     """The flat arrays inside a table, each with the name of its innermost key."""
     for name in table.column_names:
         yield from _leaves(name, table[name])

@@ -64,7 +64,8 @@ def split_turns(trainer: RowHooks, args: TrainingArguments, formatting_func: obj
     }
     for name in filter(clashes.get, clashes):
         raise ValueError(f"`train_each_turn` makes its own batches, so it does not go with {name}.")
-    trainer._trl_rows = TurnPipeline(**vars(trainer._trl_rows) | {"collation": replace(collation, encodes=True)})
+    trainer._trl_rows = TurnPipeline(**vars(trainer._trl_rows))
+    trainer._trl_rows.collation = replace(collation, encodes=True)
 
 
 class TurnHooks(RowHooks):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from torch.utils.data import DataLoader
 from transformers.trainer_utils import EvalLoopOutput, PredictionOutput
 
 from ...escaping import warn
@@ -13,9 +14,9 @@ from ...generation_eval.evaluator import evaluate_questions
 from ...generation_eval.metrics import resolve_metrics
 from ...generation_eval.questions import Question, build_questions
 from ...rows import Reader, Renderer, Task
-from ...rows.reading.storage import by_name
+from ...rows.reading.storage import Data, Datasets, by_name
 from ..isolation import forked_rng, restored_modes
-from .rows import RowHooks
+from .rows import RowHooks, pipeline_of
 
 
 @dataclass
@@ -26,11 +27,11 @@ class Questions:
     `known` has those of each prepared dataset, and `current` those of the one that is being evaluated.
     """
 
-    known: list[tuple[Any, list[Question]]]
+    known: list[tuple[Data, list[Question]]]
     current: list[Question] | None = None
 
 
-def set_up_generation(trainer: Any, raw_eval_dataset: Any) -> None:
+def set_up_generation(trainer: "GenerationHooks", raw_eval_dataset: Datasets) -> None:
     args = trainer.args
     if not args.predict_with_generate:
         names = ("generation_metrics", "generation_kwargs", "generation_max_samples")
@@ -56,12 +57,14 @@ def set_up_generation(trainer: Any, raw_eval_dataset: Any) -> None:
     trainer._trl_questions = Questions(known)
 
 
-def _read_for_generation(trainer: Any, dataset: Any, name: str) -> Any:
-    reader = trainer._trl_rows.reader(trainer.processing_class, trainer.args)
+def _read_for_generation(trainer: "GenerationHooks", dataset: Data, name: str) -> Data:
+    reader = pipeline_of(trainer).reader(trainer.processing_class, trainer.args)
     try:
-        return trainer._trl_rows.read(
-            dataset, name, reader, getattr(trainer, "_formatting_func", None) is not None
-        ).dataset
+        return (
+            pipeline_of(trainer)
+            .read(dataset, name, reader, getattr(trainer, "_formatting_func", None) is not None)
+            .dataset
+        )
     except ValueError:  # it has no answers, or not in every row
         renamed = reader.renamed(dataset)
         names = set(getattr(renamed, "column_names", None) or ["prompt"])
@@ -70,12 +73,12 @@ def _read_for_generation(trainer: Any, dataset: Any, name: str) -> Any:
         return Reader(Task.PPO, joins_text=reader.joins_text)(renamed, name).announced()
 
 
-def _ask(trainer: Any, dataset: Any, name: str, to_evaluate: bool = True) -> list[Question]:
+def _ask(trainer: "GenerationHooks", dataset: Data, name: str, to_evaluate: bool = True) -> list[Question]:
     limit = trainer.args.generation_max_samples if to_evaluate else None
     with forked_rng(trainer.args.device):
         read = _read_for_generation(trainer, dataset, name)
         return build_questions(
-            read, name, Renderer(trainer.processing_class), trainer._trl_rows.task, to_evaluate, limit
+            read, name, Renderer(trainer.processing_class), pipeline_of(trainer).task, to_evaluate, limit
         )
 
 
@@ -84,7 +87,7 @@ class GenerationHooks(RowHooks):
 
     def evaluation_loop(
         self,
-        dataloader: Any,
+        dataloader: DataLoader,
         description: str,
         prediction_loss_only: bool | None = None,
         ignore_keys: list[str] | None = None,
@@ -110,7 +113,7 @@ class GenerationHooks(RowHooks):
         )
 
     def predict(
-        self, test_dataset: Any, ignore_keys: list[str] | None = None, metric_key_prefix: str = "test"
+        self, test_dataset: Data, ignore_keys: list[str] | None = None, metric_key_prefix: str = "test"
     ) -> PredictionOutput:
         if self._trl_questions is None:
             return super().predict(test_dataset, ignore_keys, metric_key_prefix)
@@ -130,7 +133,7 @@ def with_generation(evaluate: Callable[..., dict[str, float]]) -> Callable[..., 
     @functools.wraps(evaluate)
     def wrapper(
         self: GenerationHooks,
-        eval_dataset: Any = None,
+        eval_dataset: Datasets | str = None,
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> dict[str, float]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedModel, Trainer
 
 from ...prefix_sharing.host import moved, original
 from ...prefix_sharing.media import CannotPack
@@ -38,7 +39,7 @@ def _pays_to_join(packer: Packer, batch: Mapping[str, Any]) -> bool:
     return is_faster and joint <= batch["input_ids"].numel()
 
 
-def _joins(trainer: Any, model: Any, batch: Mapping[str, Any]) -> bool:
+def _joins(trainer: Trainer, model: PreTrainedModel, batch: Mapping[str, Any]) -> bool:
     sharing = sharing_of(model)
     if sharing is None or "KL_input_ids" not in batch or trainer.aux_loss_enabled:
         return False  # a router's loss is on the main batch alone
@@ -50,7 +51,7 @@ def _joins(trainer: Any, model: Any, batch: Mapping[str, Any]) -> bool:
 
 
 def score_with_kl(
-    trainer: Any, model: Any, batch: Mapping[str, Any], model_kwargs: dict[str, Any], labels: Tensor
+    trainer: Trainer, model: PreTrainedModel, batch: Mapping[str, Any], model_kwargs: dict[str, Any], labels: Tensor
 ) -> tuple[Any, Tensor | None]:
     """Return the model's outputs on the main batch, and the log-probability of each KL answer."""
     if not _joins(trainer, model, batch) or model_kwargs.keys() - packable(batch).keys() - {"use_cache"}:

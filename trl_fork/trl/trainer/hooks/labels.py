@@ -19,8 +19,9 @@ from ...label_check.subject import Subject
 from ...label_check.watching import Watch
 from ...rows import Renderer, Task
 from ...rows.prepared import Mode, Prepared
+from ...rows.reading.storage import Data
 from ..isolation import forked_rng, stop_token_ids
-from .rows import RowHooks, named_datasets, prepare_media, renderer_of
+from .rows import RowHooks, named_datasets, pipeline_of, prepare_media, renderer_of
 
 
 _SECONDS = 1.5  # for the default check of all datasets
@@ -35,18 +36,18 @@ class LabelState:
     watch: Watch | None = None
 
 
-def _preparation(trainer: Any, name: str, final: Any) -> Prepared:
+def _preparation(trainer: "LabelHooks", name: str, final: Data) -> Prepared:
     """Return how a dataset was prepared. One that was put in place afterwards is taken as it is."""
     is_own = not {"input_ids", "chosen_ids"} & set(getattr(final, "column_names", None) or ())
-    prepared = trainer._trl_rows.preparation_of(final)
+    prepared = pipeline_of(trainer).preparation_of(final)
     prepared = prepared or Prepared(
         name, renderer_of(trainer, trainer.processing_class, trainer.args), None, final, final
     )
     return replace(prepared, is_own=is_own) if prepared.mode is Mode.UNTOUCHED else prepared
 
 
-def _subject(trainer: Any, renderer: Renderer) -> Subject:
-    config, task, tokenizer = trainer.model.config, trainer._trl_rows.task, renderer.tokenizer
+def _subject(trainer: "LabelHooks", renderer: Renderer) -> Subject:
+    config, task, tokenizer = trainer.model.config, pipeline_of(trainer).task, renderer.tokenizer
     trainer._set_signature_columns_if_needed()
     media_ids = {
         getattr(owner, name, None) for owner in (config, trainer.processing_class) for name in _MEDIA_ATTRIBUTES
@@ -66,7 +67,7 @@ def _subject(trainer: Any, renderer: Renderer) -> Subject:
     )
 
 
-def _resolve(trainer: Any, dataset: Any) -> tuple[str, Any]:
+def _resolve(trainer: "LabelHooks", dataset: Data) -> tuple[str, Data]:
     """Return the name and the prepared form of a dataset that was asked for."""
     datasets, args = named_datasets(trainer), trainer.args
     if dataset is None or isinstance(dataset, str):
@@ -81,11 +82,11 @@ def _resolve(trainer: Any, dataset: Any) -> tuple[str, Any]:
             return name, final
     if trainer._is_vision_dataset:
         return "given", prepare_media(trainer, dataset, trainer.processing_class, args, "given")
-    options = (args.packing, trainer._formatting_func) if trainer._trl_rows.task is Task.SFT else ()
+    options = (args.packing, trainer._formatting_func) if pipeline_of(trainer).task is Task.SFT else ()
     return "given", trainer._prepare_dataset(dataset, trainer.processing_class, args, *options, "given")
 
 
-def _enforce(trainer: Any) -> LabelState:
+def _enforce(trainer: "LabelHooks") -> LabelState:
     """Check and print on the main process, and stop every process if there are errors."""
     message, cause, reports = [""], None, []
     if trainer.is_world_process_zero():
@@ -99,7 +100,7 @@ def _enforce(trainer: Any) -> LabelState:
     return LabelState(Findings([finding for report in reports for finding in report.findings]))
 
 
-def _watch(trainer: Any) -> LabelState:
+def _watch(trainer: "LabelHooks") -> LabelState:
     datasets, state = named_datasets(trainer), LabelState()
     for name, final in datasets.items():
         prepared = _preparation(trainer, name, final)

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from accelerate.utils import is_peft_model
 from datasets import Dataset
 from packaging.version import Version
 from torch import Tensor, nn
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 
 from ...escaping import warn
 from ...passes.auto import Probe
@@ -18,13 +17,14 @@ from ...passes.failures import longest_row, too_long, what_to_lower
 from ...passes.inference import inference_of
 from ...passes.running import Passes, RowTooLong
 from ...prefix_sharing.parts import plain
+from ...rows.reading.storage import Data
 from ..isolation import forked_rng
 
 
 _FOR_THE_LOSS = ("label", "shift_labels", "completion_mask", "margin", "ref_", "KL_")
 
 
-def _general_obstacle(trainer: Trainer, policy: Any) -> str | None:
+def _general_obstacle(trainer: Trainer, policy: PreTrainedModel) -> str | None:
     args = trainer.args
     if any(word in args.optim for word in ("layerwise", "lomo")):
         return f"`optim={args.optim.value!r}` steps within each backward pass"
@@ -47,7 +47,7 @@ def _general_obstacle(trainer: Trainer, policy: Any) -> str | None:
     return None
 
 
-def passes_for(trainer: Trainer, policy: Any, obstacle: str | None = None) -> Passes:
+def passes_for(trainer: Trainer, policy: PreTrainedModel, obstacle: str | None = None) -> Passes:
     """`obstacle` says why the trainer's loss cannot be split, if it cannot."""
     passes = Passes(trainer.accelerator, inference_of(trainer))
     passes.obstacle = obstacle or _general_obstacle(trainer, policy)
@@ -93,7 +93,7 @@ class Memory:
         self.probe.choose_budget(trainer.optimizer, inputs, cutter)
 
     @contextmanager
-    def naming_long_rows(self, whole_dataset: Any) -> Iterator[None]:
+    def naming_long_rows(self, whole_dataset: Data) -> Iterator[None]:
         """`whole_dataset` has the user's row numbers."""
         try:
             yield

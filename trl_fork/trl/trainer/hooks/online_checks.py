@@ -1,8 +1,7 @@
 """The checks of GRPO and RLOO: of their prompts before the run, and of their rollouts during it."""
 
-from typing import Any
-
 from datasets import Dataset
+from transformers import Trainer
 
 from ...label_check import Finding, LabelReport
 from ...label_check.prompts import PromptScan
@@ -18,7 +17,7 @@ from .run import RunHooks
 _SAMPLE_ROWS = 256
 
 
-def _scan(trainer: Any, dataset: Data, name: str, max_rows: int) -> LabelReport:
+def _scan(trainer: Trainer, dataset: Data, name: str, max_rows: int) -> LabelReport:
     renderer = Renderer(trainer.processing_class, getattr(trainer, "chat_template", None))
     kwargs = {"tools": getattr(trainer, "tools", None) or None} | trainer.chat_template_kwargs
     return PromptScan(renderer, trainer.args, kwargs).run(

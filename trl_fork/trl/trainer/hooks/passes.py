@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...passes.calls import CallRows, CannotSplit, OnHost, Recorder, Replayer
 from ...passes.inference import inference_of
 from ...passes.running import Passes
-from ...passes.step import MicroBatch, Step
+from ...passes.step import MicroBatch, Policy, Step
 from ...prefix_sharing.host import moved
 from ...prefix_sharing.parts import plain
 from ...prefix_sharing.planning import PIXELS
@@ -23,7 +23,7 @@ from .run import whole_dataset
 from .sharing import SharingHooks
 
 
-def _obstacle(trainer: Any) -> str | None:
+def _obstacle(trainer: "PassHooks") -> str | None:
     """Say why a row's loss may depend on the other rows of its micro-batch, if it may."""
     args = trainer.args
     for name in ("compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies"):
@@ -47,14 +47,16 @@ def _obstacle(trainer: Any) -> str | None:
 class _TrainerObjective:
     """A trainer's loss, as a `Step` needs it. `training_step` is that of `Trainer`, for the step's model."""
 
-    trainer: Any
+    trainer: "PassHooks"
     training_step: Callable[..., Tensor]
     num_items_in_batch: Tensor | int | None
 
     def __post_init__(self) -> None:
         self.compute_loss = self.trainer.compute_loss
 
-    def loss(self, batch: MicroBatch, policy: Any, reference: Any = None, with_metrics: bool = True) -> Tensor:
+    def loss(
+        self, batch: MicroBatch, policy: Policy, reference: Policy | None = None, with_metrics: bool = True
+    ) -> Tensor:
         stand_in = {} if reference is None else {"ref_model": reference}
         with swapped(self.trainer, _trl_loss_only=not with_metrics, **stand_in):
             return self.compute_loss(policy, batch, num_items_in_batch=self.num_items_in_batch)
@@ -87,7 +89,7 @@ class _TrainerObjective:
         return self.trainer._name not in ("GRPO", "RLOO") or self.trainer.args.logging_strategy != "no"
 
 
-def _forward(trainer: Any, inputs: dict[str, Tensor]) -> Tensor:
+def _forward(trainer: "PassHooks", inputs: dict[str, Tensor]) -> Tensor:
     inputs = moved(inputs, trainer.args.device)
     with trainer.accelerator.autocast():
         if trainer._name == "Reward":
@@ -95,7 +97,7 @@ def _forward(trainer: Any, inputs: dict[str, Tensor]) -> Tensor:
         return trainer.model_wrapped(**inputs, labels=inputs["input_ids"], fused_lm_head=True).log_probs
 
 
-def _scoring(trainer: Any) -> AbstractContextManager[None]:
+def _scoring(trainer: "PassHooks") -> AbstractContextManager[None]:
     inference = inference_of(trainer)
     if trainer.args.torch_compile and inference.budget.scoring is None:  # another `forward` would be compiled anew
         return nullcontext()
@@ -107,7 +109,7 @@ def scores_in_parts(method: Callable[..., Any]) -> Callable[..., Any]:
     """Decorates a trainer's method whose calls of a model without gradients are to stay within memory."""
 
     @wraps(method)
-    def wrapper(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(trainer: "PassHooks", *args: Any, **kwargs: Any) -> Any:
         with _scoring(trainer):
             return method(trainer, *args, **kwargs)
 
@@ -118,7 +120,7 @@ def scores_together(method: Callable[..., Any]) -> Callable[..., Any]:
     """Decorates a method that scores rows a micro-batch at a time, so that under a budget all of them share prefixes."""
 
     @wraps(method)
-    def wrapper(trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(trainer: "PassHooks", model: nn.Module | Replayer, *args: Any, **kwargs: Any) -> Any:
         inference = inference_of(trainer)
         has_budget = trainer._trl_passes is not None and trainer._trl_passes.can_split and inference.budget.scoring
         if has_budget and isinstance(model, nn.Module) and not torch.is_grad_enabled():
@@ -136,7 +138,7 @@ def scores_together(method: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def _prepared(trainer: Any, model: nn.Module, inputs: Any, pixels_wait: bool) -> MicroBatch:
+def _prepared(trainer: "PassHooks", model: nn.Module, inputs: Any, pixels_wait: bool) -> MicroBatch:
     """Do what `Trainer.training_step` does before the loss. An online trainer generates here."""
     model.train()
     if callable(getattr(trainer.optimizer, "train", None)):
@@ -171,7 +173,7 @@ class PassHooks(SharingHooks):
         return super().prediction_step(*args, **kwargs)
 
     @scores_in_parts
-    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Tensor | int | None = None) -> Tensor:
         passes = self._trl_passes
         if passes is None or not self.is_in_train or not passes.can_split:
             return super().training_step(model, inputs, num_items_in_batch)

@@ -15,10 +15,10 @@ from ...media.scanning import NEEDS_VISION_MODEL, with_columns
 from ...rows import Example, Reader, Renderer, Task
 from ...rows.bad_rows import BadRows
 from ...rows.collate import TOKEN_TYPES, Batcher, joined, process
-from ...rows.example import COLUMNS
+from ...rows.example import COLUMNS, Content
 from ...rows.reading.layouts import best_layout, known_layouts
-from ...rows.reading.storage import Data, by_name, column_names, each_dataset, is_readable
-from ...rows.render import Encoded
+from ...rows.reading.storage import Data, Datasets, by_name, column_names, each_dataset, is_readable
+from ...rows.render import Encoded, ProcessingClass
 from ...rows.screen import screened_prompts
 from ..utils import global_then_local_main_first
 
@@ -68,7 +68,7 @@ class _Generating:
 class Prompts:
     """Reads and renders a trainer's prompts. It does nothing until it has read a dataset, or where rollouts bring their own."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
         self.has_read = False
         self.videos: list[dict[str, Any]] | None = None  # the inputs of each row that is being scored
@@ -142,7 +142,9 @@ class Prompts:
         texts = [{name: value for name, value in row.items() if name not in MEDIA_COLUMNS} for row in rows]
         return [{**given, **text} for given, text in zip(self._batch.rows, texts, strict=True)]
 
-    def with_row_tools(self, texts: list[str], conversations: list[Row], processing_class: Any) -> list[str]:
+    def with_row_tools(
+        self, texts: list[str], conversations: list[Row], processing_class: ProcessingClass
+    ) -> list[str]:
         """Render again, for a reward model, the conversations whose rows have `tools` or `chat_template_kwargs`."""
         if self._batch is None or len(texts) != len(self._batch.rows):
             return texts
@@ -153,7 +155,7 @@ class Prompts:
             result.append(Renderer(processing_class).render(conversation["messages"], **kwargs) if own else text)
         return result
 
-    def _example(self, prompt: Any, position: int) -> Example:
+    def _example(self, prompt: Content, position: int) -> Example:
         """
         Make the example for a prompt that is about to be generated from.
 
@@ -225,7 +227,7 @@ class PromptHooks(Trainer):
     def _trl_prompts(self) -> Prompts:
         return Prompts(weakref.proxy(self))  # so that `del trainer` frees the model at once
 
-    def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
+    def evaluate(self, eval_dataset: Datasets | str = None, *args: Any, **kwargs: Any) -> dict[str, float]:
         held = by_name(self.eval_dataset).values()
         is_new = not isinstance(eval_dataset, dict) and all(eval_dataset is not item for item in held)
         if self._trl_prompts.has_read and is_new and eval_dataset is not self.train_dataset:

@@ -3,7 +3,7 @@
 import weakref
 from typing import Any
 
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 
 from ...label_check import Finding
 from ...label_check.overlap import overlap
@@ -36,7 +36,7 @@ class RunHooks(Trainer):
         return self._trl_watch.findings.items
 
     def _trl_first_findings(self) -> list[Finding]:
-        model: Any = getattr(self, "policy_model", self.model)
+        model: PreTrainedModel = getattr(self, "policy_model", self.model)
         rates = [group.get("initial_lr", group["lr"]) for group in self.optimizer.param_groups]
         faults = setup_faults(model, self.args, max(float(rate or 0) for rate in rates))
         findings = [Finding.of(fault, None, "train", self.args) for fault in faults]

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from accelerate.data_loader import DataLoaderShard
+from torch.utils.data import DataLoader
 from transformers import Trainer
 
 from ...prefix_sharing.host import moved
@@ -17,7 +18,7 @@ def _plans_on_host(trainer: Trainer) -> bool:
 
 
 class SharingHooks(Trainer):
-    def get_train_dataloader(self) -> Any:
+    def get_train_dataloader(self) -> DataLoader:
         loader = super().get_train_dataloader()
         if isinstance(loader, DataLoaderShard) and _plans_on_host(self):
             loader.device = None

@@ -5,13 +5,19 @@ from typing import Any
 
 from transformers import Trainer
 
+from ...rows.reading.storage import Datasets
+
 
 _MEANS = ("loss", "reward", "accuracy", "margin", "rewards/accuracies", "rewards/margins", "exact_match")
 
 
 class SourceHooks(Trainer):
     def evaluate(
-        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval", **kwargs: Any
+        self,
+        eval_dataset: Datasets | str = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+        **kwargs: Any,
     ) -> dict[str, float]:
         metrics = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix, **kwargs)
         names = self.eval_dataset if eval_dataset is None and isinstance(self.eval_dataset, dict) else ()
