@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from datasets import Dataset
+
 from ..rows.reading.storage import Data
 from ..rows.truncation import Truncation
 from .utils import global_then_local_main_first
@@ -38,6 +40,8 @@ class UpstreamPreparation:
 
     def finish(self, dataset: Data, truncation: Truncation | None = None) -> Data:
         """Do what follows tokenizing: cut, pack and shuffle the rows."""
+        if isinstance(dataset, Dataset) and len(dataset) == 0:  # the label check says that no row is left
+            return dataset
         if truncation is not None and not self.is_packed:
             with global_then_local_main_first():
                 cut = truncation.cut_in_arrow(dataset)
