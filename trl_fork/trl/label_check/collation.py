@@ -46,9 +46,8 @@ def _sequence(ids: np.ndarray, labels: np.ndarray, mask: np.ndarray | None = Non
 def _split_batch(batch: Mapping[str, Any], task: Task) -> list[Sequence]:
     ids = np.asarray(batch["input_ids"])
     if task is not Task.SFT:  # a reward model reads every token
-        labels = np.where(
-            np.asarray(batch["completion_mask" if task is Task.DPO else "attention_mask"]) != 0, ids, -100
-        )
+        scored = np.asarray(batch["completion_mask" if task is Task.DPO else "attention_mask"])
+        labels = np.where(scored != 0, ids, -100)
     elif "shift_labels" in batch:
         labels = np.roll(np.asarray(batch["shift_labels"]), 1, axis=1)
     else:

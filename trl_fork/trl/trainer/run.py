@@ -104,9 +104,8 @@ class Run(TrainerCallback):
     def _failure_to_write(self, name: str, error: Exception) -> Exception:
         """torch reports a full disk as "unexpected pos", and safetensors in an error of its own."""
         free = shutil.disk_usage(self.folder.root).free
-        if free > _FULL and not any(
-            sign in str(error) for sign in ("unexpected pos", "No space left", "quota", "too large")
-        ):
+        says_full = any(sign in str(error) for sign in ("unexpected pos", "No space left", "quota", "too large"))
+        if free > _FULL and not says_full:
             return error
         return OSError(
             f"{self.folder.root / name} could not be written, since the disk is full or a quota is used up "
@@ -194,9 +193,8 @@ class Run(TrainerCallback):
         is_due = strategy == "epoch" and (is_last or (state.epoch or 0) % 1 == 0)
         is_due = is_due or (strategy == "steps" and (is_last or state.global_step % state.eval_steps == 0))
         logged = (key for entry in state.log_history if entry["step"] == state.global_step for key in entry)
-        is_late_enough = (state.global_step if strategy == "steps" else state.epoch or 0) >= (
-            self.args.eval_delay or 0
-        )
+        progress = state.global_step if strategy == "steps" else state.epoch or 0
+        is_late_enough = progress >= (self.args.eval_delay or 0)
         return is_due and is_late_enough and not any(key.startswith("eval_") for key in logged)
 
     def evaluate_if_due(self) -> None:

@@ -36,9 +36,8 @@ def _settings(trainer: "PPOTrainer") -> dict[str, Any]:
     """What decides which prompts, and which random numbers, each later update gets."""
     names = ("world_size", "per_device_train_batch_size", "gradient_accumulation_steps", "seed", "data_seed")
     batching = ("num_mini_batches", "num_ppo_epochs", "local_rollout_forward_batch_size")
-    return {name: getattr(trainer.args, name) for name in (*names, *batching)} | {
-        "train_rows": trainer.train_dataset_len
-    }
+    options = {name: getattr(trainer.args, name) for name in (*names, *batching)}
+    return options | {"train_rows": trainer.train_dataset_len}
 
 
 def _frozen_names(model: PreTrainedModel) -> set[str]:

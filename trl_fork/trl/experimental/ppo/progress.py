@@ -39,9 +39,8 @@ class PromptSampler(torch.utils.data.Sampler[list[int]]):
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
         epoch, start = divmod(self.episode, self.size)
         while True:
-            yield from torch.randperm(self.size, generator=torch.Generator().manual_seed(seed + epoch))[
-                start:
-            ].tolist()
+            order = torch.randperm(self.size, generator=torch.Generator().manual_seed(seed + epoch))
+            yield from order[start:].tolist()
             epoch, start = epoch + 1, 0
 
     def __iter__(self) -> Iterator[list[int]]:

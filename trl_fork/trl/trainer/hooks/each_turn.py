@@ -32,9 +32,8 @@ class TurnCollator:
                 own, _ = screen.sequences(row)
             sequences += own
             indices += [row.get(ROW_INDEX)] * len(own)
-        tokens, media = Batcher(self.renderer, self.max_length, "keep_start", self.pad_to_multiple_of)(
-            sequences, indices
-        )
+        batcher = Batcher(self.renderer, self.max_length, "keep_start", self.pad_to_multiple_of)
+        tokens, media = batcher(sequences, indices)
         tokens["labels"] = tokens["input_ids"].masked_fill(~tokens.pop(TRAINED), -100)
         return tokens | media
 

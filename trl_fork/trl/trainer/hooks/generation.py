@@ -58,13 +58,10 @@ def set_up_generation(trainer: "GenerationHooks", raw_eval_dataset: Datasets) ->
 
 
 def _read_for_generation(trainer: "GenerationHooks", dataset: Data, name: str) -> Data:
-    reader = pipeline_of(trainer).reader(trainer.processing_class, trainer.args)
+    rows, is_formatted = pipeline_of(trainer), getattr(trainer, "_formatting_func", None) is not None
+    reader = rows.reader(trainer.processing_class, trainer.args)
     try:
-        return (
-            pipeline_of(trainer)
-            .read(dataset, name, reader, getattr(trainer, "_formatting_func", None) is not None)
-            .dataset
-        )
+        return rows.read(dataset, name, reader, is_formatted).dataset
     except ValueError:  # it has no answers, or not in every row
         renamed = reader.renamed(dataset)
         names = set(getattr(renamed, "column_names", None) or ["prompt"])

@@ -42,9 +42,8 @@ class OnlineCheckHooks(RunHooks):
         if has_prompts and self.args.check_dataset_labels and "prompt" in column_names(dataset):
             shown = [finding for report in self.show_labels() for finding in report.findings]
             return findings + [finding for finding in shown if finding.code != "file_warning"]  # loading logged that
-        if (
-            has_prompts and isinstance(dataset, Dataset) and "prompt" in dataset.column_names
-        ):  # a stream may keep state
+        is_rereadable = isinstance(dataset, Dataset)  # a stream may keep state
+        if has_prompts and is_rereadable and "prompt" in dataset.column_names:
             return findings + _scan(self, dataset, "train", _SAMPLE_ROWS).findings
         return findings
 

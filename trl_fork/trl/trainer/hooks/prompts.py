@@ -84,11 +84,8 @@ class Prompts:
         is_vlm, names = isinstance(processing_class, ProcessorMixin), column_names(dataset)
         reader = Reader.of(Task.GRPO, args, processing_class)
         has_layout = args.dataset_columns or best_layout(known_layouts(Task.GRPO), names, ())
-        if (
-            getattr(self.trainer, "environment_factories", None) is not None
-            and "prompt" not in names
-            and not args.dataset_columns
-        ):
+        has_environment = getattr(self.trainer, "environment_factories", None) is not None
+        if has_environment and "prompt" not in names and not args.dataset_columns:
             return dataset  # the environment writes the prompt
         has_rollouts = getattr(self.trainer, "rollout_func", None) is not None
         if has_rollouts and ("prompt" in names or not has_layout) and not args.dataset_columns:
@@ -109,7 +106,7 @@ class Prompts:
             dataset = refuse_media(dataset, name, remedy, has_video)
         bad_rows = BadRows.of(args)
         # What the trainer or an environment adds to a prompt may be what makes the template take it
-        is_completed_later = args.chat_template_kwargs or getattr(self.trainer, "environment_factories", None)
+        is_completed_later = args.chat_template_kwargs or has_environment
         if is_completed_later and not bad_rows.skips:
             return dataset
         with global_then_local_main_first():
