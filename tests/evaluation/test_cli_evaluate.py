@@ -243,5 +243,5 @@ def test_a_row_past_the_models_positions(tmp_path, capsys):
     ],
 )
 def test_bad_input_is_refused_before_any_weights_load(tmp_path, rows, flags, message, capsys, monkeypatch):
-    monkeypatch.delattr("trl.evaluation.candidate.create_model_from_path")
+    monkeypatch.delattr("trl.evaluation.candidate.load_stage")
     assert evaluate(tmp_path, rows, *flags) == 1 and message in capsys.readouterr().err

@@ -144,7 +144,7 @@ def test_two_processes_write_what_one_does(monkeypatch):
     ],
 )
 def test_bad_input_is_refused_before_any_weights_load(flags, message, capsys, monkeypatch):
-    monkeypatch.delattr("trl.evaluation.candidate.create_model_from_path")
+    monkeypatch.delattr("trl.evaluation.candidate.load_stage")
     assert main(command(flags)) == 1 and message in capsys.readouterr().err
 
 

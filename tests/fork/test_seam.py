@@ -11,6 +11,7 @@ from trl.experimental.ppo import PPOTrainer
 from trl.rows import Renderer, Task
 from trl.trainer.overrides import idle_overrides
 from trl.trainer.row_pipeline import Collation, RowPipeline
+from trl.trainer.upstream_preparation import UpstreamPreparation
 
 
 TRAINERS = [*(getattr(trl, f"{name}Trainer") for name in ("SFT", "DPO", "Reward", "KTO", "GRPO", "RLOO")), PPOTrainer]
@@ -51,7 +52,8 @@ def test_a_row_pipeline_needs_no_trainer():
     tokenizer, args = load()[1], trl.DPOConfig(use_cpu=True, bf16=False, max_length=12)
     pipeline = RowPipeline(Task.DPO, Collation.of(None, None, tokenizer, args))
     rows = [{"prompt": prompt, "chosen": " a", "rejected": " b"} for prompt in ("Why?", "Why? " * 9)]
-    prepared = pipeline.prepare(Dataset.from_list(rows), "train", Renderer(tokenizer), args, upstream=lambda: None)
+    upstream = UpstreamPreparation(method=pytest.fail, arguments={})  # pairs need nothing of trl's own preparation
+    prepared = pipeline.prepare(Dataset.from_list(rows), "train", Renderer(tokenizer), args, upstream=upstream)
     assert len(prepared.whole) == 2 and list(prepared.final["prompt_ids"]) == [tokenizer.encode("Why?")]
 
 

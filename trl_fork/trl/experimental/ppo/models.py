@@ -1,6 +1,6 @@
 """Load PPO's models from paths, and make the critic that the user did not give."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from accelerate.utils import is_peft_model
@@ -14,11 +14,7 @@ from ...trainer.utils import frozen_copy, get_config_model_id
 from .batches import backbone, plain_model
 
 
-if TYPE_CHECKING:
-    pass
-
-
-def load_model(model: PreTrainedModel, args: TrainingArguments, is_scorer: bool = False) -> Any:
+def load_model(model: str | PreTrainedModel | None, args: TrainingArguments, is_scorer: bool = False) -> Any:
     """Load `model` if it is a path. A revision belongs to the policy alone."""
     if not isinstance(model, str):
         return model
@@ -71,7 +67,9 @@ def _lora_like(policy: PreTrainedModel) -> Any:
     return LoraConfig(task_type="SEQ_CLS", target_modules="all-linear", **options)
 
 
-def default_critic(policy: PreTrainedModel, reward_model: PreTrainedModel, args: TrainingArguments) -> nn.Module:
+def default_critic(
+    policy: PreTrainedModel, reward_model: PreTrainedModel | None, args: TrainingArguments
+) -> nn.Module:
     """`reward_model` is the reward model if that can read all that the policy reads, and otherwise `None`."""
     with torch.random.fork_rng():
         if reward_model is None:
