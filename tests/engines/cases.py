@@ -49,7 +49,7 @@ def build(engine_options, task, model, output, has_images=False, qlora=False, lo
     if qlora:
         import bitsandbytes
 
-        bitsandbytes.nn.modules.has_avx512bf16 = lambda: False  # there it repacks for inference, and stops learning
+        bitsandbytes.nn.modules.has_avx512bf16 = lambda: False  # a frozen model is too narrow to be repacked
         quantization = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.float32)
         options["model_init_kwargs"] = {"quantization_config": quantization, "device_map": {"": "cpu"}}
     if qlora or lora:
