@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -109,4 +110,5 @@ if __name__ == "__main__":
     results = [evaluate(sys.argv[1], f"{sys.argv[1]}/model", name, options, 4) for name, options in CASES]
     with open(f"{sys.argv[1]}/{torch.distributed.get_rank()}.json", "w") as file:
         json.dump(results, file)
-    torch.distributed.destroy_process_group()
+    torch.distributed.barrier()
+    os._exit(0)  # a native thread sometimes aborts the process while Python shuts down
