@@ -80,3 +80,20 @@ def test_a_warning_of_loading_counts_in_the_report(check, tmp_path, capsys, more
     assert check(rows, *more) == 0
     report = capsys.readouterr().out
     assert "WARNING file_warning\n" in report and "No findings" not in report
+
+
+@pytest.mark.parametrize("name", ["grpo", "rloo"])
+def test_the_prompt_of_an_online_trainer(check, capsys, name):
+    rows = [{"system": "Be brief.", "question": "Why?", "answer": "7"}]
+    assert check(rows, "--trainer", name, "--reward_funcs", "a.py:b") == 0
+    output = capsys.readouterr().out
+    assert f"ignored | Be brief.{EOS}" in output and "ignored | <|im_start|>assistant" in output
+
+
+def test_a_row_that_is_skipped_in_a_batch_counts_in_the_report(check, tmp_path, capsys):
+    image().save(tmp_path / "whole.png")
+    (tmp_path / "cut.png").write_bytes((tmp_path / "whole.png").read_bytes()[:-900])
+    files = ["cut.png" if at == 7 else "whole.png" for at in range(12)]
+    rows = [{"prompt": user(f"{at}?"), "completion": assistant("So."), "image": file} for at, file in enumerate(files)]
+    assert check(rows, "--skip_bad_rows", model_type="qwen2_vl") == 0
+    assert "rows_skipped in 1 row (7)" in capsys.readouterr().out

@@ -1,12 +1,9 @@
 """GRPO and RLOO say when their rollouts teach nothing, and what is wrong with their prompts."""
 
-import json
-
 import pytest
 
-from tests.tiny_checkpoints import EOS, assistant, checkpoint, load, user
+from tests.tiny_checkpoints import EOS, assistant, load, user
 from tests.trainers import build
-from trl.cli import main
 
 
 ONLINE = pytest.mark.parametrize("name", ["grpo", "rloo"])
@@ -55,6 +52,12 @@ def test_rollouts_that_teach_nothing(name, options, code, words):
 
 
 @ONLINE
+def test_a_finding_is_logged(name, caplog):
+    build(name, ROWS, reward_funcs=lambda n, **_: [1.0] * len(n), max_steps=3).train()
+    assert "same reward" in caplog.text
+
+
+@ONLINE
 def test_a_sound_run(name):
     assert not found(name, reward_funcs=alternating)
 
@@ -73,14 +76,3 @@ def test_prompts(name, row, code):
     tokenizer.add_tokens(["<|box|>"], special_tokens=True)
     findings = found(name, [{"prompt": user("?"), "solution": "7"}, row], processing_class=tokenizer, max_steps=1)
     assert {key: finding.rows for key, finding in findings.items()} == {code: [1]}
-
-
-@ONLINE
-def test_check_labels_shows_the_prompt(name, tmp_path, capsys):
-    (tmp_path / "a.jsonl").write_text(json.dumps({"system": "Be brief.", "question": "Why?", "answer": "7"}))
-    flags = (
-        f"--trainer {name} --model_name_or_path {checkpoint()} --dataset_name {tmp_path}/a.jsonl --reward_funcs a.py:b"
-    )
-    assert main(["check-labels", *flags.split()]) == 0
-    output = capsys.readouterr().out
-    assert f"ignored | Be brief.{EOS}" in output and "ignored | <|im_start|>assistant" in output

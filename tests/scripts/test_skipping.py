@@ -75,7 +75,6 @@ def test_a_truncated_image(tmp_path):
     trainer = trainer_for("sft", rows, "--skip_bad_rows", "qwen2_vl")
     trainer.train()
     assert [(line["row"], "cut.png" in line["cause"]) for line in skipped()] == [(7, True)]
-    assert [(finding.code, finding.rows) for finding in trainer.check_labels().findings] == [("rows_skipped", [7])]
 
 
 @pytest.mark.parametrize(

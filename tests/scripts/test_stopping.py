@@ -93,14 +93,15 @@ def test_two_processes_go_on_after_a_crash_and_are_not_restarted_after_a_signal(
     assert {"trainer_state.json", "optimizer.pt", "rng_state_0.pth", "rng_state_1.pth"} <= files
 
 
-def test_a_scheduler_that_signals_every_process_twice_under_accelerate(tmp_path):
+def test_a_scheduler_that_signals_every_process_twice_under_accelerate(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "slow.py").write_text(
         "import os, time\n"
         "def reward(prompts, **_):\n"
         f"    time.sleep(6 * os.path.exists({str(tmp_path / 'slow')!r}))  # longer than accelerate waits\n"
         "    return [0.0] * len(prompts)\n"
     )
-    flags = ["grpo", *command(tmp_path, "out", steps=10**6)[1:], "--reward_funcs", f"{tmp_path}/slow.py:reward"]
+    flags = ["grpo", *command(tmp_path, "out", steps=10**6)[1:], "--reward_funcs", "slow.reward"]
     flags += "--num_generations 2 --per_device_train_batch_size 2 --max_completion_length 2".split()
     (tmp_path / "data/train.jsonl").write_text('{"prompt": "Hi"}\n' * 50)
     with training([*flags, "--num_processes", "1", "--dataloader_num_workers", "1"]) as launcher:
