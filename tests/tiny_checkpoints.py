@@ -1,10 +1,12 @@
 """Tiny random checkpoints that are built offline, and plain-transformers computations to compare trainers with."""
 
+import atexit
 import functools
 import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -181,6 +183,10 @@ def text_logp(model, processor, prompt, completion, **media):
 
 def logged(trainer, key):
     return [entry[key] for entry in trainer.state.log_history if key in entry]
+
+
+if "RANK" in os.environ:  # gloo's threads abort the process if they free a tensor while Python shuts down
+    atexit.register(time.sleep, 0.2)
 
 
 def run_two_processes(file, *args):
