@@ -24,7 +24,6 @@ from ..rows import Reader, Task
 from ..trainer.sft_config import SFTConfig
 from .file_arguments import FileParser, FileScriptArguments, load_rows
 from .functions import load_reward_function
-from .stopping import pause_at_exit
 from .utils import DatasetMixtureConfig
 
 
@@ -126,7 +125,6 @@ def _parse(name: str, kind: type, argv: list[str]) -> tuple[Any, DatasetMixtureC
 
 def run_command(name: str, kind: type, work: Callable[[Any, DatasetMixtureConfig], str], argv: list[str]) -> int:
     """Parse `argv` into `kind`, run `work` on each process, and print what it returns. Return the exit code."""
-    pause_at_exit()
     try:
         options, mixture = _parse(name, kind, argv)
         if options.nproc_per_node > 1 and "RANK" not in os.environ:

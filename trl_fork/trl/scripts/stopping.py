@@ -1,6 +1,5 @@
 """Stop a script after its step, with a checkpoint, on SIGTERM, SIGHUP, SIGUSR1 or Ctrl-C."""
 
-import atexit
 import os
 import signal
 import sys
@@ -74,15 +73,8 @@ def _shield_worker() -> None:
     threading.Thread(target=_end_when_asked_by_parent, args=(numbers,), daemon=True).start()
 
 
-def pause_at_exit() -> None:
-    """Let gloo's threads free their last tensors. That needs the GIL, and aborts the process once Python shuts down."""
-    if "RANK" in os.environ:
-        atexit.register(time.sleep, 0.2)
-
-
 def take_signals() -> None:
     """Call it when a script starts."""
-    pause_at_exit()
     for number in stop_signals():
         signal.signal(number, _handle)
     if hasattr(signal, "sigwaitinfo"):
