@@ -3,8 +3,6 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 WORKERS ?= 2
 PARALLEL := --numprocesses $(WORKERS) --dist worksteal
-QUICK := rows label_check data_files generation_eval media/test_dpo_media.py prefix_sharing/test_dpo_prefix_sharing.py \
-	ppo/test_ppo_optimization.py
 
 .PHONY: venv demo test test-quick test-upstream lint gpu
 
@@ -25,15 +23,15 @@ test: venv | trl_fork/vendor
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PARALLEL)
 
 test-quick: venv | trl_fork/vendor
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PARALLEL) $(addprefix tests/,$(QUICK))
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PARALLEL) -m quick
 
 # TRL is a clone of trl. ONLY may name some of its test files.
 test-upstream: venv | trl_fork/vendor
 	OMP_NUM_THREADS=1 $(BIN)/python -m scripts.upstream_tests $(or $(TRL),$(error Set TRL to a clone of trl)) $(PARALLEL) $(ONLY)
 
 lint: venv | trl_fork/vendor
-	$(BIN)/python -m ruff check .
-	$(BIN)/python -m ruff format --check .
+	$(BIN)/python -m ruff check . trl_fork/vendor/tests/*.py
+	$(BIN)/python -m ruff format --check . trl_fork/vendor/tests/*.py
 	$(BIN)/python -m scripts.typecheck
 
 # With the Python that has your torch, and so not with the venv. PARTS may be any of: tests offline online

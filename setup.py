@@ -12,8 +12,13 @@ from scripts.series import SeriesError, package, vendor  # noqa: E402
 from scripts.series.project import Project  # noqa: E402
 
 
-REQUIRES = ["chardet>=7.7", "openpyxl>=3.1", "scipy>=1.11"]
-EXTRAS = {"generation-metrics": ["sacrebleu>=2.4", "rouge-score>=0.1.2"], "video": ["av>=14.2"]}
+# The scheduled workflow runs the suite on the floors of requirements-floors.txt, which a test holds equal to these
+REQUIRES = ["transformers>=5.23", "accelerate>=1.15", "datasets>=5.0", "chardet>=7.7", "openpyxl>=3.1", "scipy>=1.11"]
+EXTRAS = {
+    "peft": ["peft>=0.21"],
+    "generation-metrics": ["sacrebleu>=2.4", "rouge-score>=0.1.2"],
+    "video": ["av>=14.2"],
+}
 
 project = Project()
 source = package.BUILD / "src"

@@ -13,7 +13,7 @@ from scripts.bench import train
 from scripts.series.project import Project
 
 
-_TESTS = ["tests/prefix_sharing", "tests/passes", "tests/run_check", "tests/fixes/test_fused_lm_head_scored_tokens.py"]
+_TESTS = ["tests/compute"]
 _LARGE = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 14, "num_attention_heads": 16}
 _TINY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 
@@ -68,7 +68,7 @@ def main() -> None:
 
     if not (torch.cuda.is_available() or options.tiny):
         raise SystemExit(f"torch {torch.__version__} finds no CUDA GPU here, so nothing was run.")
-    paths = [str(Project().vendor.path), str(Path(__file__).parents[1])]
+    paths = [str(Project().vendor.path), str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
     os.environ |= {"HF_HUB_OFFLINE": "1", "PYTHONPATH": os.pathsep.join(paths)}
     print(
         f"{torch.cuda.get_device_name() if torch.cuda.is_available() else 'CPU'}, torch {torch.__version__}",

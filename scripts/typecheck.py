@@ -9,12 +9,10 @@ from scripts.series.project import Project
 
 def main() -> int:
     project = Project()
-    # Our modules are checked through their links in the vendored tree, where their relative imports resolve
-    modules = [str(project.vendor.path / path) for path in project.modules()]
-    command = [sys.executable, "-m", "mypy", "setup.py", "scripts", "examples", *modules]
-    return subprocess.run(
-        command, cwd=project.root, env=os.environ | {"MYPYPATH": str(project.vendor.path)}
-    ).returncode
+    # Our package is checked through its link in the vendored tree, where its imports of trl resolve
+    command = [sys.executable, "-m", "mypy", "setup.py", "scripts", "examples", str(project.vendor.path / "trl/fork")]
+    environment = os.environ | {"MYPYPATH": str(project.vendor.path)}
+    return subprocess.run(command, cwd=project.root, env=environment).returncode
 
 
 if __name__ == "__main__":

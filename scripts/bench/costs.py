@@ -7,9 +7,9 @@ from unittest.mock import patch
 import torch
 from datasets import Dataset
 
-from tests.tiny_checkpoints import checkpoint
+from tests.support.tiny_checkpoints import checkpoint
 from trl import SFTConfig, SFTTrainer
-from trl.run_check.watch import RunWatch
+from trl.fork.checks.run.watch import RunWatch
 
 from .harness import SMOLLM, arguments, print_row
 from .measures import MEASURES
@@ -42,7 +42,7 @@ def keys() -> None:
         args = SFTConfig(**arguments(prefix_sharing=True, gradient_checkpointing=False))
         backbone = SFTTrainer(checkpoint(**sizes), args, train_dataset=rows).model.model
         ids = ids.to(backbone.device)
-        with patch("trl.prefix_sharing.chains._MOST_COPIES", copies), MEASURES["profile"]() as measured:
+        with patch("trl.fork.compute.sharing.chains._MOST_COPIES", copies), MEASURES["profile"]() as measured:
             output = backbone(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
             output.last_hidden_state.sum().backward()
         print_row(name, f"{measured[0]:,.0f} MiB")

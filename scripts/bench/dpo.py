@@ -38,7 +38,7 @@ def _model(name: str) -> tuple[Any, Any]:
     import torch
     import transformers
 
-    from tests.tiny_checkpoints import load
+    from tests.support.tiny_checkpoints import load
 
     torch.manual_seed(0)
     if name == "smollm":
@@ -68,7 +68,7 @@ def _model(name: str) -> tuple[Any, Any]:
 
 
 def _rows(case: Case) -> list[dict[str, Any]]:
-    from tests.tiny_checkpoints import assistant, image, user
+    from tests.support.tiny_checkpoints import assistant, image, user
 
     rng, rows = random.Random(0), []
     for number, lengths in enumerate(case.pairs):

@@ -103,7 +103,7 @@ def _serve(connection: Any, release: Release | None) -> None:
         if release is not None:
             _unpack(release, Path(folder))
         sys.path.insert(0, str(Project().vendor.path) if release is None else folder)
-        is_fork = Path(importlib.import_module("trl").__path__[0], "prefix_sharing").exists()
+        is_fork = Path(importlib.import_module("trl").__path__[0], "fork").exists()
         if is_fork != (release is None):
             raise SystemExit("The fork is not installed. Run `make venv`, and use .venv/bin/python.")
         while (build := connection.recv()) is not None:

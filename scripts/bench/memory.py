@@ -13,8 +13,8 @@ import torch
 import transformers
 from datasets import Dataset
 
-from tests.tiny_checkpoints import assistant, checkpoint, image, user
-from tests.trainers import build
+from tests.support.tiny_checkpoints import assistant, checkpoint, image, user
+from tests.support.trainers import build
 
 from .harness import print_row
 from .measures import MEASURES

@@ -15,7 +15,7 @@ def build(batch: int, accumulation: int, prompt: int, response: int, hidden: int
     import transformers
     from datasets import Dataset
 
-    from tests.tiny_checkpoints import load
+    from tests.support.tiny_checkpoints import load
     from trl.experimental.ppo import PPOConfig, PPOTrainer, ppo_trainer
 
     # The release lacks a name that current transformers reads. It does not change what is computed.

@@ -15,13 +15,14 @@ import datasets
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
-from tests.tiny_checkpoints import assistant, checkpoint, image, user
+from tests.support.tiny_checkpoints import assistant, checkpoint, image, user
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from trl.data_files import load_data_file
-from trl.mixing.mixture import Mixture, mix
-from trl.mixing.sources import Entry, Loading
-from trl.rows import Reader, Task, read
-from trl.trainer.hooks.labels import _watch
+from trl.fork.data.layouts.reader import Reader, read
+from trl.fork.data.sources.mixture import Mixture, mix
+from trl.fork.data.sources.sources import Entry, Loading
+from trl.fork.data.task import Task
+from trl.fork.hooks.labels import watch_sample
 
 from .harness import SMOLLM, arguments, print_row, sampled_memory, timed
 
@@ -64,7 +65,7 @@ def labels(folder: Path) -> None:
         converting, converting_memory, _ = _measured(partial(read, alpaca, "sft"))
         args = SFTConfig(**arguments())
         preparing, trainer = timed(partial(SFTTrainer, model, args, None, dataset, None, tokenizer))
-        sampling, _ = timed(partial(_watch, trainer))
+        sampling, _ = timed(partial(watch_sample, trainer))
         checking, checking_memory, report = _measured(trainer.check_labels)
         if report.findings or report.rows != count:
             raise SystemExit(str(report))

@@ -28,7 +28,7 @@ def build(trainer: str, count: int) -> Any:
     from transformers import AutoTokenizer
 
     import trl
-    from tests.tiny_checkpoints import checkpoint
+    from tests.support.tiny_checkpoints import checkpoint
 
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
     model = checkpoint(vocab_size=len(tokenizer))

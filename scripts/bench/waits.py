@@ -12,10 +12,10 @@ from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import GenerationConfig
 
-from tests.tiny_checkpoints import checkpoint, load
-from tests.trainers import build
-from trl.prefix_sharing import set_prefix_sharing
-from trl.prefix_sharing.decoding import shared_generation
+from tests.support.tiny_checkpoints import checkpoint, load
+from tests.support.trainers import build
+from trl.fork.compute.sharing.decoding import shared_generation
+from trl.fork.compute.sharing.support import set_prefix_sharing
 
 from .harness import print_row
 

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from . import SeriesError, rebase, vendor
+from . import SeriesError, rebase, upstream, vendor
 from .check import check
 from .project import COMMAND, Project
 from .submit import submit
@@ -20,10 +20,10 @@ def _parser() -> argparse.ArgumentParser:
 
     apply = verb("apply", "build trl_fork/vendor/ from the pin and patches/")
     apply.add_argument("--force", action="store_true", help="discard unexported work")
-    verb("export", "write patches/ from the commits in trl_fork/vendor/ and our tracked files")
-    verb("link", "link our modules and tests into trl_fork/vendor/")
-    verb("check", "fail unless the pin, the patches, our files and trl_fork/vendor/ agree")
+    verb("export", "write patches/ from the commits in trl_fork/vendor/")
+    verb("check", "fail unless the pin, the patches and trl_fork/vendor/ agree")
     verb("status", "list the patches")
+    verb("outdated", "print the version of the newest release, unless the series is on it")
 
     move = verb("rebase", "move the series to another trl release")
     target = move.add_mutually_exclusive_group()
@@ -46,17 +46,16 @@ def _parser() -> argparse.ArgumentParser:
 def _status(project: Project) -> None:
     pin = project.pin()
     print(f"trl {pin.release.version}", *(f"{path} from {r.version}" for path, r in pin.carried.items()), sep=", ")
-    for patch in project.patches():
-        tests = patch.message.values("Test")
-        print(f"\n{patch.path.name[:4]}  {patch.subject}")
-        print(f"      files      {', '.join(file for file in patch.files if file not in tests)}")
-        print(f"      size       +{len(patch.lines('+'))} -{len(patch.lines('-'))}")
-        print(f"      test       {', '.join(tests) or 'none'}")
+    for number, patch in enumerate(project.patches() + project.offers(), 1):
+        place = " (in the outbox)" if patch.path.parent.name == "outbox" else ""
+        print(f"\n{number:4}  {patch.subject}{place}")
+        print(f"      files      {', '.join(file for file in patch.files if file not in patch.tests)}")
+        print(f"      size       +{len(patch.lines('+', 'trl/'))} -{len(patch.lines('-', 'trl/'))}")
+        print(f"      test       {', '.join(patch.tests) or 'none'}")
         print(f"      forwarded  {', '.join(patch.message.values('Forwarded')) or 'not stated'}")
 
 
 def _run(project: Project, args: argparse.Namespace) -> None:
-    project.recover()
     match args.verb:
         case "apply":
             vendor.apply(project, args.force)
@@ -64,11 +63,12 @@ def _run(project: Project, args: argparse.Namespace) -> None:
         case "export":
             vendor.export(project)
             print(f"Wrote {len(project.patches())} patches.")
-        case "link":
-            vendor.link(project)
+        case "outdated":
+            newest = upstream.resolve(project.pin(), None, None).version
+            print("" if newest == project.pin().release.version else newest)
         case "check":
             check(project)
-            print(f"The pin, {len(project.patches())} patches and our files agree.")
+            print(f"The pin and {len(project.patches())} patches agree.")
         case "status":
             _status(project)
         case "rebase" if args.dry_run and (args.abort or args.resume):

@@ -9,6 +9,7 @@ from pathlib import Path
 from . import SeriesError
 
 
+MERGING = "series-merging"  # a file in `.git` while `rebase` moves the commits
 _ENVIRONMENT = {
     "GIT_CONFIG_NOSYSTEM": "1",
     "GIT_CONFIG_GLOBAL": os.devnull,
@@ -86,12 +87,16 @@ class Repo:
     def changed(self, start: str, end: str) -> list[str]:
         return self.lines("diff", "--name-only", "--no-renames", start, end)
 
+    def unmerged(self) -> list[str]:
+        return self.lines("diff", "--name-only", "--diff-filter=U")
+
     def dirty(self) -> list[str]:
         return [line[3:] for line in self.lines("status", "--porcelain", "--untracked-files=all")]
 
     def operation(self) -> str | None:
         """Name the git operation that stopped halfway, if there is one."""
         marks = {
+            MERGING: "a move to another release",
             "rebase-merge": "a rebase",
             "rebase-apply": "a rebase or `git am`",
             "MERGE_HEAD": "a merge",

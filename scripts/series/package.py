@@ -16,9 +16,9 @@ BUILD = Path("trl_fork/build")
 
 def stage(project: Project) -> None:
     """Write the patched package and upstream's metadata to `BUILD`, which also clears setuptools' old output."""
-    project.recover()
     with project.replacing(project.root / BUILD) as folder, history.built(project) as repo:
         shutil.copytree(repo.path / "trl", folder / "src/trl")
+        history.lay_over(project, folder / "src")
         wheel = wheels.fetch(project.pin().release)
         (folder / "upstream").mkdir()
         for name in ("METADATA", "entry_points.txt"):
@@ -46,7 +46,7 @@ def setup_arguments(project: Project, more_required: list[str], more_extras: dic
     )
     return {
         # pip reinstalls from a git URL only if the version changed, so the version follows the series
-        "version": f"{info['Version']}+fork.h{project.digest()[:10]}",
+        "version": f"{info['Version']}+fork.h{project.digest(with_modules=True)[:10]}",
         "python_requires": info["Requires-Python"],
         "classifiers": info.get_all("Classifier", []),
         "install_requires": required,

@@ -9,7 +9,7 @@ from pathlib import Path
 from . import SeriesError
 
 
-_TRAILER = re.compile(r"^(Bug|Forwarded|Depends-On|Test|Adds|Stands-In): *(.*?) *$")
+_TRAILER = re.compile(r"^(Bug|Forwarded|Depends-On|Test|Adds|Stands-In|Relies-On): *(.*?) *$")
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,12 @@ class Message:
         matches = [(line, _TRAILER.match(line)) for line in rest.splitlines()]
         body = "\n".join(line for line, match in matches if not match).strip()
         return cls(" ".join(subject.split("\n")), body, tuple((m[1], m[2]) for _, m in matches if m))
+
+    @property
+    def slug(self) -> str:
+        """The name of the patch's file, and of its branch."""
+        words = re.findall(r"[a-z0-9_]+", self.subject.lower().replace("'", ""))
+        return "-".join(words[:10])
 
     def values(self, key: str) -> list[str]:
         return [value for name, value in self.trailers if name == key]
@@ -55,19 +61,29 @@ class Patch:
         return self.message.subject
 
     @property
+    def is_for_upstream(self) -> bool:
+        return self.message.values("Forwarded") != ["not-needed"]
+
+    @property
     def files(self) -> list[str]:
         return re.findall(r"^diff --git a/.* b/(.*)$", self.diff, re.MULTILINE)
 
-    def lines(self, sign: str) -> list[str]:
-        """The lines that the patch adds (`"+"`) or removes (`"-"`)."""
+    @property
+    def tests(self) -> list[str]:
+        return [file for file in self.files if file.startswith("tests/")]
+
+    def lines(self, sign: str, under: str = "") -> list[str]:
+        """The lines that the patch adds (`"+"`) or removes (`"-"`), in the files whose paths start with `under`."""
         header = re.compile(r"(---|\+\+\+) ([ab]/|/dev/null)")
-        return [line[1:] for line in self.diff.split("\n") if line.startswith(sign) and not header.match(line)]
+        parts = [part for part in self.diff.split("\ndiff --git a/")[1:] if part.startswith(under)]
+        lines = "\n".join(parts).split("\n")
+        return [line[1:] for line in lines if line.startswith(sign) and not header.match(line)]
 
 
 def find(patches: list[Patch], name: str) -> Patch:
-    """Find a patch by its number, its file name, or a part of its subject."""
+    """Find a patch by its number in `status`, its file name, or a part of its subject."""
     if name.isdigit():
-        found = [patch for patch in patches if patch.path.name.startswith(f"{int(name):04d}-")]
+        found = patches[int(name) - 1 : int(name)]
     else:
         found = [patch for patch in patches if Path(name).name == patch.path.name or name == patch.subject]
         found = found or [patch for patch in patches if name.lower() in f"{patch.path.name}\n{patch.subject}".lower()]
@@ -77,10 +93,13 @@ def find(patches: list[Patch], name: str) -> Patch:
 
 
 def dependencies(patches: list[Patch], patch: Patch) -> list[Patch]:
-    """All that `patch` depends on, directly or not, in series order."""
+    """All that `patch` depends on, in series order. One that is not meant for upstream depends on all before it."""
+    before = patches[: patches.index(patch)]
+    if not patch.is_for_upstream:
+        return before
     wanted = set(patch.message.values("Depends-On"))
     found = []
-    for earlier in reversed(patches[: patches.index(patch)]):
+    for earlier in reversed(before):
         if earlier.subject in wanted:
             found.append(earlier)
             wanted.update(earlier.message.values("Depends-On"))

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from . import SeriesError
 from .git import Repo
@@ -30,58 +30,48 @@ class Project:
         return self.root / "patches"
 
     @property
+    def package(self) -> Path:
+        """Our own package, which is laid over the patched release as `trl/fork`."""
+        return self.root / "trl_fork/trl/fork"
+
+    @property
     def vendor(self) -> Repo:
         return Repo(self.root / "trl_fork/vendor")
 
     def pin(self) -> Pin:
         return Pin.read(self.pin_path)
 
-    def patch_paths(self) -> list[Path]:
-        return sorted(self.patch_dir.glob("*.patch"))
-
     def patches(self) -> list[Patch]:
-        return [Patch.read(path) for path in self.patch_paths()]
+        """The patches that are applied, in their order."""
+        order = self.patch_dir / "series"
+        present = sorted(path.name for path in self.patch_dir.glob("*.patch"))
+        names = order.read_text(encoding="utf-8").split() if order.exists() else present
+        if odd := sorted(set(names) ^ set(present)):
+            raise SeriesError(f"{odd[0]} must be both in patches/ and in patches/series, or in neither.")
+        return [Patch.read(self.patch_dir / name) for name in names]
 
-    def digest(self) -> str:
-        """A hash of everything that the package is built from."""
+    def offers(self) -> list[Patch]:
+        """The patches that wait for upstream, and are not applied."""
+        return [Patch.read(path) for path in sorted(self.patch_dir.glob("outbox/*.patch"))]
+
+    def modules(self) -> list[Path]:
+        return sorted(self.package.rglob("*.py"))
+
+    def digest(self, with_modules: bool = False) -> str:
+        """A hash of the pin and the patches. With our modules, it covers all that the package is built from."""
+        paths = [patch.path for patch in (*self.patches(), *self.offers())]
         digest = hashlib.sha256(self.pin().dump().encode())
-        for path in self.patch_paths():
+        for path in paths + (self.modules() if with_modules else []):
+            digest.update(path.relative_to(self.root).as_posix().encode())
             digest.update(path.read_bytes())
         return digest.hexdigest()
-
-    def source(self, added: str) -> Path:
-        """The tracked file behind an `Adds:` trailer."""
-        parts = PurePosixPath(added).parts
-        if len(parts) < 2 or parts[0] not in ("trl", "tests") or ".." in parts:
-            raise SeriesError(f"`Adds: {added}` must name one file under trl/ or tests/.")
-        return self.root / ("trl_fork" if parts[0] == "trl" else "") / added
-
-    def modules(self) -> list[str]:
-        """The files that we wrote whole, by their path in the package."""
-        folder = self.root / "trl_fork"
-        paths = (path for path in (folder / "trl").rglob("[!.]*") if path.is_file())
-        return sorted(path.relative_to(folder).as_posix() for path in paths if "__pycache__" not in path.parts)
 
     @contextmanager
     def replacing(self, target: Path) -> Iterator[Path]:
         """Yield an empty folder that takes the place of `target` if the block succeeds."""
-        scratch = Path(tempfile.mkdtemp(prefix=".tmp-", dir=self.root / "trl_fork"))
-        old = scratch / f"old-{target.name}"
-        try:
-            (scratch / "new").mkdir()
-            yield scratch / "new"
-            if target.exists():
-                target.rename(old)
-            (scratch / "new").rename(target)
-        finally:
-            if old.exists() and not target.exists():
-                old.rename(target)
-            shutil.rmtree(scratch)
-
-    def recover(self) -> None:
-        """Put back what a process that was killed between the two renames of `replacing` had moved away."""
-        for target in (self.patch_dir, self.vendor.path):
-            for old in self.root.glob(f"trl_fork/.tmp-*/old-{target.name}"):
-                if not target.exists():
-                    old.rename(target)
-                    shutil.rmtree(old.parent)
+        with tempfile.TemporaryDirectory(prefix=".tmp-", dir=self.root / "trl_fork") as scratch:
+            new = Path(scratch, "new")
+            new.mkdir()
+            yield new
+            shutil.rmtree(target, ignore_errors=True)
+            new.rename(target)

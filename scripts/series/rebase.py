@@ -1,181 +1,175 @@
-"""`rebase`: move the series to another release. All work happens in trl_fork/rebase/ until it has succeeded."""
+"""`rebase`: move the series to another release, in trl_fork/vendor/, and find out what that has broken."""
 
-import shutil
-import signal
-import tempfile
+import subprocess
 from pathlib import Path
 
-from . import SeriesError, history, merge, stand_ins, upstream, vendor
+from . import SeriesError, audit, history, merge, upstream, vendor, watched
 from .check import check
-from .git import Repo, complaint
-from .merge import State
+from .git import MERGING, Repo, complaint
+from .merge import UPSTREAM, State
+from .patch import Patch
+from .pin import Pin
 from .project import COMMAND, Project
-from .testing import require_pytest, run_tests
+from .testing import Outcome, require, run_tests
 
 
-_MEND = (
-    "Mend it in trl_fork/rebase/, commit with `git commit --all --fixup COMMIT`, and run "
-    f"`{COMMAND} rebase --continue`. To give up: `{COMMAND} rebase --abort`."
+_DIFFS = "out/rebase.diff"
+_GO_ON = (
+    "Mend our modules where they are. Mend a patch in trl_fork/vendor/, with `git commit --all --fixup COMMIT`. "
+    f"Then run `{COMMAND} rebase --continue`, or give up with `{COMMAND} rebase --abort`."
 )
 
 
-def _work(project: Project) -> Repo:
-    return Repo(project.root / "trl_fork/rebase")
+def _section(title: str, lines: list[str]) -> None:
+    if lines:
+        print(f"\n{title}", *(f"  {line}" for line in lines), sep="\n", flush=True)
 
 
-def _in_progress(project: Project) -> tuple[Repo, State]:
-    repo = _work(project)
-    if not repo.path.exists():
-        raise SeriesError("No rebase is in progress.")
-    return repo, State.load(repo)
+def _try_bare_release(project: Project, repo: Repo, state: State) -> None:
+    """Run each fix's test on the new release alone. A fix whose test passes there is not needed any more."""
+    fixes = [patch for patch in project.patches() + project.offers() if patch.is_for_upstream]
+    for branch in state.old_heads:
+        for subject, commit in state.old_commits(repo, branch).items():
+            tests = [test for patch in fixes if patch.subject == subject for test in patch.tests]
+            if tests:
+                repo.run("checkout", commit, "--", *tests)
+    outcomes = run_tests(project, repo.path, [test for patch in fixes for test in patch.tests]) if fixes else {}
+    repo.run("reset", "--quiet", "--hard")
+    for patch in fixes:
+        if sum((outcomes[test] for test in patch.tests), Outcome()).passed:
+            state.results[patch.subject] = UPSTREAM
+    state.save(repo)
 
 
-def _require_exported(project: Project) -> None:
-    check(project)
-    if project.vendor.path.exists() and (problem := vendor.unexported_work(project)):
-        raise SeriesError(problem)
+def _patch_diffs(repo: Repo, state: State) -> list[str]:
+    """How each patch that git could not merge alone differs from what it was."""
+    new, diffs = history.by_subject(repo), []
+    for branch in state.old_heads:
+        for subject, old in state.old_commits(repo, branch).items():
+            if subject in state.results and subject in new:
+                ranges = (f"{commit}^..{commit}" for commit in (old, new[subject]))
+                diffs.append(repo.run("range-diff", "--no-color", "--creation-factor=999", *ranges))
+    return diffs
 
 
-def _print_report(repo: Repo, state: State) -> dict[str, str]:
-    results = merge.report(repo, state)
-    for subject, result in results.items():
-        detail = {
-            "conflicted": f" ({', '.join(state.conflicts.get(subject, []))})",
-            "already upstream": " (dropped; its test stays as a guard)",
-        }
-        print(f"{result:<17}{subject}{detail.get(result, '')}", flush=True)
-    return results
+def _report(project: Project, repo: Repo, state: State, patches: list[Patch]) -> tuple[list[str], list[str]]:
+    """Print what has changed. Return the functions that we stand in for among that, and what is broken."""
+    total = sum(len(state.old_commits(repo, branch)) for branch in state.old_heads)
+    conflicts = list(state.results.values()).count("conflicted")
+    print(f"{total - conflicts} of {total} patches move unaided.")
+    _section("Patches:", [f"{result:<18}{subject}" for subject, result in state.results.items()])
+    _section("Public names and options, for the changelog:", audit.public_changes(repo))
+
+    diffs, changed = _patch_diffs(repo, state), {"Stands-In": list[str](), "Relies-On": list[str]()}
+    for function in watched.functions(patches):
+        if diff := function.diff(repo, "old-base", "base"):
+            changed[function.kind].append(f"{function.name} ({len(diff)} lines of diff): trl/fork/{function.module}")
+            diffs.append("\n".join([f"--- {function.trailer}", *diff]))
+    _section("Changed functions whose output our code reads:", changed["Relies-On"])
+    _section("Changed functions in whose place our code runs, so that the change does nothing:", changed["Stands-In"])
+    if diffs:
+        (project.root / _DIFFS).parent.mkdir(exist_ok=True)
+        (project.root / _DIFFS).write_text("\n\n".join(diffs) + "\n", encoding="utf-8")
+        print(f"\nThe differences are in {_DIFFS}.")
+
+    files = audit.our_files(repo, list(Pin.parse(state.new_pin).carried))
+    broken = audit.bad_names(repo.path, files) + audit.bad_imports(project, repo.path, files)
+    _section("Broken code:", broken)
+    return changed["Stands-In"], broken
 
 
-def _print_changes(repo: Repo, results: dict[str, str]) -> None:
-    """Show how each patch that was not clean differs from what it was."""
-    old, new = history.by_subject(repo, "old-base", "old"), history.by_subject(repo)
-    for subject in (subject for subject, result in results.items() if result in ("merged", "conflicted")):
-        ranges = (f"{commit}^..{commit}" for commit in (old[subject], new[subject]))
-        print(repo.run("range-diff", "--no-color", "--creation-factor=999", *ranges), flush=True)
+def _begin(project: Project, repo: Repo, pin: Pin, test: bool) -> State:
+    heads = {branch: repo.run("rev-parse", branch) for branch in history.branches(repo)}
+    state = State(project.pin().dump(), pin.dump(), heads, test)
+    merge.begin(repo, state)
+    _try_bare_release(project, repo, state)
+    return state
 
 
 def start(
     project: Project, version: str | None, wheel: Path | None, carry: list[str], dry_run: bool, test: bool
 ) -> None:
-    if _work(project).path.exists() and not dry_run:
+    if State.path(project.vendor).exists():
         raise SeriesError(f"A rebase is in progress. Run `{COMMAND} rebase --continue` or `--abort`.")
     release = upstream.resolve(project.pin(), version, wheel)
     if release == project.pin().release:
         print(f"The series is already on trl {release.version}. Nothing to do.")
         return
-    _require_exported(project)
+    require("pytest")
+    check(project)
     pin, notes = upstream.next_pin(project, release, carry)
     print(f"trl {project.pin().release.version} -> {release.version}", *notes, sep="\n", flush=True)
-    state = State(project.digest(), pin.dump(), test)
     if dry_run:
-        with tempfile.TemporaryDirectory() as scratch:
-            repo = merge.prepare(project, Path(scratch) / "rebase", pin)
+        with history.built(project) as repo:
+            state = _begin(project, repo, pin, test)
             merge.merge(repo, state, force=True)
-            results = _print_report(repo, state)
-            unaided = sum(result != "conflicted" for result in results.values())
-            # What a conflicted file lacks depends on how it will be resolved
-            conflicted = tuple(f"{file}:" for files in state.conflicts.values() for file in files)
-            problems = [line for line in merge.undefined_names(repo) if not line.startswith(conflicted)]
-            print(*problems, *stand_ins.changes(repo), f"{unaided} of {len(results)} patches move unaided.", sep="\n")
+            history.lay_over(project, repo.path)
+            _report(project, repo, state, project.patches())
         return
-    if test:
-        require_pytest()
-    with project.replacing(_work(project).path) as folder:
-        state.save(merge.prepare(project, folder, pin), "merging")
+    if not project.vendor.path.exists():
+        vendor.apply(project)
+    _begin(project, project.vendor, pin, test)
     resume(project, test)
 
 
-def resume(project: Project, test: bool) -> None:
-    repo, state = _in_progress(project)
-    if state.stage != "writing":
-        if state.digest != project.digest():
-            raise SeriesError(f"patches/ or the pin changed during the rebase. Run `{COMMAND} rebase --abort`.")
-        if state.stage == "checking":
-            _fold_fixups(repo)
-        else:
-            try:
-                merge.merge(repo, state)
-            except SeriesError:
-                _print_report(repo, state)
-                raise
-        _print_changes(repo, _print_report(repo, state))
-        _stop_for_stand_ins(repo, state)
-        if problems := merge.undefined_names(repo):
-            raise SeriesError("\n".join(["The series merged into broken code:", *problems, _MEND]))
-        if test and state.run_tests:
-            _test(project, repo)
-        _require_exported(project)
-    _write(project, repo, state)
-    print(f"The series is now on trl {project.pin().release.version}. Review the change and commit it.")
+def _keep_guards(project: Project, repo: Repo, state: State) -> None:
+    """The test of a dropped patch stays, in case the fault comes back."""
+    for branch in state.old_heads:
+        for subject, commit in state.old_commits(repo, branch).items():
+            files = repo.changed(f"{commit}^", commit) if state.results.get(subject) == UPSTREAM else []
+            for test in (file for file in files if file.startswith("tests/")):
+                guard = project.root / "tests/guards" / Path(test).name
+                guard.parent.mkdir(parents=True, exist_ok=True)
+                guard.write_bytes(repo.raw("show", f"{commit}:{test}"))
+                state.guards.append(str(guard.relative_to(project.root)))
+        if branch != "series" and not repo.commits("base", branch):
+            repo.run("branch", "--delete", "--force", branch)
+    state.save(repo)
 
 
-def _stop_for_stand_ins(repo: Repo, state: State) -> None:
-    """Stop once, so that going on means that the changes were read."""
-    if state.has_shown_stand_ins or not (changes := list(stand_ins.changes(repo))):
-        return
-    state.has_shown_stand_ins = True
-    state.save(repo, state.stage)
-    advice = (
-        f"These changes do nothing in the fork until our modules follow them. If none needs to, just go on. {_MEND}"
-    )
-    raise SeriesError("\n\n".join([*changes, advice]))
-
-
-def _fold_fixups(repo: Repo) -> None:
-    if repo.dirty() or repo.operation():
-        raise SeriesError(f"trl_fork/rebase/ has uncommitted changes or an unfinished git operation. {_MEND}")
+def _fold_fixups(project: Project, repo: Repo) -> None:
+    if problem := vendor.uncommitted_work(project):
+        raise SeriesError(f"{problem} {_GO_ON}")
     result = repo.attempt("rebase", "--interactive", "--autosquash", "base")
     if result.returncode:
-        raise SeriesError(f"A fixup conflicts:\n{complaint(result)}\nFinish `git rebase` in trl_fork/rebase/ first.")
+        raise SeriesError(f"A fixup conflicts:\n{complaint(result)}\nFinish `git rebase` in trl_fork/vendor/ first.")
 
 
-def _test(project: Project, repo: Repo) -> None:
-    require_pytest()
-    # Tests whose patches were dropped by earlier rebases belong to no commit
-    for guard in (*project.root.glob("tests/test_*.py"), *project.root.glob("tests/fixes/test_*.py")):
-        if not (repo.path / guard.relative_to(project.root)).exists():
-            shutil.copyfile(guard, repo.path / "tests" / f"guard_{guard.name}")
-    tests = sorted(str(path.relative_to(repo.path)) for path in (repo.path / "tests").rglob("*test_*.py"))
-    print("Running the tests...", flush=True)
-    outcome = run_tests(repo.path, tests)
-    if not outcome.passed:
-        raise SeriesError(f"The series merged, but its tests fail:\n{outcome.output}\n{_MEND}")
+def resume(project: Project, test: bool) -> None:
+    repo = project.vendor
+    state = State.load(repo)
+    if (repo.git_dir / MERGING).exists():
+        merge.merge(repo, state)
+        _keep_guards(project, repo, state)
+    _fold_fixups(project, repo)
+    project.pin_path.write_text(state.new_pin, encoding="utf-8")
+    vendor.write_patches(project)
 
-
-def _write(project: Project, repo: Repo, state: State) -> None:
-    """Update the tracked files. If the process is killed in these few writes, `--continue` repeats them."""
-    dropped = [subject for subject, result in merge.report(repo, state).items() if result == "already upstream"]
-    patches = history.format_patches(repo, "base", merge.drop_upstreamed(repo, dropped))
-    upstream_files, added = set(repo.files("base")), history.added_files(repo)
-    ours = {path: (repo.path / path).read_bytes() for path in added if (repo.path / path).exists()}
-
-    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
-    try:
-        state.save(repo, "writing")
-        vendor.write_patches(project, patches)
-        project.pin_path.write_text(state.pin, encoding="utf-8")
-        for path in added:
-            source = project.source(path)
-            if path in upstream_files or path not in ours:
-                source.unlink(missing_ok=True)
-            else:
-                source.parent.mkdir(parents=True, exist_ok=True)
-                source.write_bytes(ours[path])
-        vendor.apply(project, force=True)
-        _remove(project)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-
-
-def _remove(project: Project) -> None:
-    with tempfile.TemporaryDirectory(prefix=".tmp-", dir=project.root / "trl_fork") as trash:
-        _work(project).path.rename(Path(trash) / "rebase")
+    stand_ins, broken = _report(project, repo, state, project.patches())
+    is_unread = stand_ins and not state.has_stopped_for_stand_ins  # going on means that the changes were read
+    state.has_stopped_for_stand_ins = True
+    state.save(repo)
+    if broken or is_unread:
+        raise SeriesError(f"The patches are merged, but the move is not done: see the lists above. {_GO_ON}")
+    if test and state.run_tests and subprocess.run(["make", "test"], cwd=project.root).returncode:
+        raise SeriesError(f"The patches are merged, but tests fail. {_GO_ON}")
+    State.path(repo).unlink()
+    untested = "" if test and state.run_tests else " It is not tested: run `make test`."
+    print(f"The series is now on trl {project.pin().release.version}.{untested} Review the change and commit it.")
 
 
 def abort(project: Project) -> None:
-    _, state = _in_progress(project)
-    if state.stage == "writing":
-        raise SeriesError(f"The rebase was killed while it wrote its result. Run `{COMMAND} rebase --continue`.")
-    _remove(project)
-    print("The rebase was abandoned. No tracked file changed.")
+    repo = project.vendor
+    state = State.load(repo)
+    repo.run("checkout", "--quiet", "--force", "--detach", "old-base")
+    repo.run("tag", "--force", "base", "old-base")
+    for branch, head in state.old_heads.items():
+        repo.run("branch", "--force", branch, head)
+    repo.run("checkout", "--quiet", "series")
+    for guard in state.guards:
+        (project.root / guard).unlink(missing_ok=True)
+    project.pin_path.write_text(state.old_pin, encoding="utf-8")
+    vendor.write_patches(project)
+    (repo.git_dir / MERGING).unlink(missing_ok=True)
+    State.path(repo).unlink()
+    print("The rebase was abandoned, and the pin and the patches are as they were. Your edits to our modules stay.")

@@ -49,7 +49,7 @@ def _description(patch: Patch, needed: list[Patch]) -> str:
     parts = [f"# {patch.subject}", message.body, *(f"Related: {url}" for url in message.values("Bug"))]
     if needed:
         parts.append("\n".join(["It builds on these commits, included here:\n", *(f"- {p.subject}" for p in needed)]))
-    parts.append(f"To test it: `pytest {' '.join(message.values('Test'))}`")
+    parts.append(f"To test it: `pytest {' '.join(patch.tests)}`")
     parts.append(
         "<!-- Before you send this: read CONTRIBUTING.md, run `make precommit`, and fill in trl's PR template, which "
         "asks how AI was used. You must understand the change and vouch for it. trl does not review fully "
@@ -66,7 +66,7 @@ def _for_upstream(repo: Repo, patches: list[Patch]) -> str:
     head = "base"
     files: dict[str, bytes | None] = {}
     for patch, commit in zip(patches, repo.commits(), strict=True):
-        for path in patch.message.values("Adds"):
+        for path in repo.lines("diff", "--name-only", "--diff-filter=A", f"{commit}^", commit):
             if licence and path.endswith(".py"):
                 content = repo.raw("show", f"{commit}:{path}")
                 gap = b"\n\n" if content.startswith((b"def ", b"class ", b"@")) else b"\n"
@@ -103,21 +103,22 @@ def _make_branch(clone: Repo, branch: str, mails: dict[str, bytes], files: list[
 
 
 def submit(project: Project, name: str, into: Path | None) -> None:
-    patches = project.patches()
+    patches = project.patches() + project.offers()
     patch = find(patches, name)
     needed = dependencies(patches, patch)
     for member in (patch, *needed):
-        if member.message.values("Forwarded") == ["not-needed"]:
+        if not member.is_for_upstream:
             raise SeriesError(f"{member.path.name} is marked `Forwarded: not-needed`: it is not meant for upstream.")
 
     with history.built(project) as repo:
-        history.select(repo, history.by_subject(repo), [*needed, patch])
+        history.select(repo, [*needed, patch])
         files = repo.changed("base", "HEAD")
         repo.run("reset", "--quiet", "--hard", _for_upstream(repo, [*needed, patch]))
         _lint(repo.path, files)
         mails = history.format_patches(repo, "base", "HEAD")
+    mails = {f"{number}-{name}": mail for number, (name, mail) in enumerate(mails.items(), 1)}
 
-    slug = patch.path.stem[5:].lower().strip("-.")
+    slug = patch.message.slug
     folder = project.root / "submit" / slug
     folder.mkdir(parents=True, exist_ok=True)
     for old in folder.glob("*.patch"):

@@ -1,12 +1,11 @@
-"""Run patch tests against a tree other than the installed one."""
+"""Run patches' tests against a tree other than the installed one."""
 
 import importlib.util
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -14,57 +13,56 @@ from . import SeriesError
 from .project import Project
 
 
-@dataclass(frozen=True)
+@dataclass
 class Outcome:
-    passed: bool
-    ran: int  # tests that were not skipped
-    failures: list[str]  # the exception behind each failure
-    output: str
+    """Of one test file. `failures` has the exception behind each test that failed."""
+
+    passes: int = 0
+    failures: list[str] = field(default_factory=list)
+
+    @property
+    def passed(self) -> bool:
+        return self.passes > 0 and not self.failures
+
+    def __add__(self, other: "Outcome") -> "Outcome":
+        return Outcome(self.passes + other.passes, self.failures + other.failures)
 
 
-def require_pytest() -> None:
-    if importlib.util.find_spec("pytest") is None:
-        raise SeriesError(f"{sys.executable} has no pytest. Run `make venv`, and use .venv/bin/python.")
+def require(module: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise SeriesError(f"{sys.executable} has no {module}. Run `make venv`, and use .venv/bin/python.")
 
 
-def _hub_stand_ins(folder: Path) -> list[str]:
-    """Put the plugin that answers for trl's tiny Hub checkpoints in `folder`, and return the options that load it."""
-    tests = Project().root / "tests"
-    if not (tests / "hub_stand_ins.py").exists():
-        return []
-    (folder / "stand_ins").mkdir()
-    for name in ("hub_stand_ins.py", "tiny_checkpoints.py"):
-        shutil.copy(tests / name, folder / "stand_ins")
-    return ["-p", "stand_ins.hub_stand_ins"]
+def environment(project: Project, tree: Path) -> dict[str, str]:
+    """For a process that imports trl from `tree`, and the tests' helpers from the project."""
+    paths = [str(tree), str(project.root), *filter(None, [os.environ.get("PYTHONPATH")])]
+    offline = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "TRL_EXPERIMENTAL_SILENCE": "1"}
+    return os.environ | offline | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
-def run_tests(tree: Path, tests: list[str], stop_at_first: bool = False) -> Outcome:
-    (tree / "tests/__init__.py").touch()
-    with tempfile.TemporaryDirectory() as folder:
-        path = os.pathsep.join([str(tree), folder])
-        environment = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
-        report = Path(folder) / "report.xml"
-        # The fork's own pytest settings and conftest.py may lie above `tree`; an upstream checkout has neither
-        options = ["-c", os.devnull, f"--rootdir={tree}", f"--confcutdir={tree}", "-p", "no:cacheprovider"]
-        options += ["--quiet", "--tb=short", "--show-capture=no", "--disable-warnings", f"--junitxml={report}"]
-        options += ["--exitfirst"] if stop_at_first else []
-        options += _hub_stand_ins(Path(folder))
-        # Python takes a cached module for current if size and second match, as they can between two checkouts
-        for cached in tree.rglob("*.pyc"):
-            cached.unlink()
-        result = subprocess.run(
-            [sys.executable, "-m", "pytest", *options, *tests],
-            cwd=tree,
-            env=environment,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-        )
-        cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
+def _outcome(case: ElementTree.Element) -> Outcome:
     failures = []
-    for failure in (child for case in cases for child in case if child.tag in ("failure", "error")):
+    for failure in (child for child in case if child.tag in ("failure", "error")):
         raised = [line[1:].strip() for line in (failure.text or "").splitlines() if line.startswith("E ")]
         failures.append("\n".join(raised) or failure.get("message", ""))
-    ran = sum(case.find("skipped") is None for case in cases)
-    return Outcome(result.returncode == 0, ran, failures, "\n".join(result.stdout.splitlines()[-40:]))
+    return Outcome(int(not failures and case.find("skipped") is None), failures)
+
+
+def run_tests(project: Project, tree: Path, tests: list[str]) -> dict[str, Outcome]:
+    """Run the test files `tests` of `tree`, as a checkout of trl would: with none of the fork's settings."""
+    require("pytest")
+    options = ["-c", os.devnull, f"--rootdir={tree}", f"--confcutdir={tree}", "-p", "no:cacheprovider"]
+    options += ["--tb=short", "--continue-on-collection-errors", "-o", "junit_family=xunit1"]
+    if (project.root / "tests/support/hub_stand_ins.py").exists():
+        options += ["-p", "tests.support.hub_stand_ins"]
+    # Python takes a cached module for current if size and second match, as they can between two checkouts
+    for cached in tree.rglob("*.pyc"):
+        cached.unlink()
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder) / "report.xml"
+        command = [sys.executable, "-m", "pytest", *options, f"--junitxml={report}", *tests]
+        result = subprocess.run(command, cwd=tree, env=environment(project, tree), capture_output=True, text=True)
+        if not report.exists():
+            raise SeriesError(f"pytest did not finish:\n{result.stdout[-2000:]}{result.stderr[-2000:]}")
+        cases = list(ElementTree.parse(report).iter("testcase"))
+    return {test: sum((_outcome(case) for case in cases if case.get("file") == test), Outcome()) for test in tests}

@@ -49,7 +49,7 @@ def next_pin(project: Project, release: Release, carry: list[str]) -> tuple[Pin,
         is_carried = any(f"{path}/".startswith(f"{folder}/") for folder in carried)
         if wheels.members(old, path) and not wheels.members(new, path) and not is_carried:
             notes.append(
-                f"Upstream removed {path}, which we patch. If it moved, git follows it. Otherwise drop the edit, or "
+                f"Upstream removed {path}, which we patch. If it moved, git follows it. Otherwise the edit is dropped. To keep it, "
                 f"start again with `--carry {path}` (or its folder), which adds to the pin:\n"
                 + carry_entry(path, pin.release)
             )

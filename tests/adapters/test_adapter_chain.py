@@ -7,53 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-import trl
-from tests.tiny_checkpoints import checkpoint, load, logged
-from tests.trainers import build
+from tests.support.adapter_runs import IDS, PAIRS, adapter_folder, logits, new_lora, peft, saved, trainer_for
+from tests.support.tiny_checkpoints import checkpoint, load, logged
+from tests.support.trainers import build
 
 
-peft = pytest.importorskip("peft")
-
-IDS = torch.arange(10, 22)[None]
-PAIRS = [{"prompt": "It is", "chosen": " blue.", "rejected": " a bright green."}] * 2
 FIRST_LOSS = {"DPO": math.log(2), "KTO": 0.5}
-
-
-def trainer_for(name, model, peft_config=None, **kwargs):
-    rows = [{"text": "It is blue."}] if name == "SFT" else PAIRS
-    return build(name, rows, model, peft_config=peft_config, **{"max_steps": 2, "learning_rate": 0.01} | kwargs)
-
-
-def logits(model):
-    with torch.no_grad():
-        return model.eval()(input_ids=IDS.to(model.device)).logits.cpu()
-
-
-def saved(trainer):
-    """Train and save. Return the folder, once plain transformers has loaded it as the trained model."""
-    trainer.train()
-    trainer.save_model()
-    folder = trainer.args.output_dir
-    if isinstance(trainer, trl.RewardTrainer):
-        loaded = AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1)
-    else:
-        loaded = AutoModelForCausalLM.from_pretrained(folder)
-    torch.testing.assert_close(logits(loaded), logits(trainer.model), atol=1e-4, rtol=1e-4)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def first_stage():
-    config = peft.LoraConfig(r=4, lora_alpha=6, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
-    trainer = trainer_for("SFT", checkpoint(), config, learning_rate=0.1)
-    trainer.processing_class.chat_template += "{# of the first stage #}"
-    return saved(trainer), logits(trainer.model)
-
-
-def new_lora(**kwargs):
-    return peft.LoraConfig(**{"r": 2, "lora_alpha": 8, "target_modules": ["v_proj", "up_proj"]} | kwargs)
 
 
 @pytest.mark.parametrize("config", [None, new_lora(), new_lora(use_rslora=True)], ids=["same", "new", "rsLoRA"])
@@ -156,11 +116,6 @@ def test_what_cannot_be_stacked_is_refused(first_stage):
         trainer_for("DPO", first_stage[0], new_lora(use_dora=True))
 
 
-def adapter_folder(folder, config):
-    peft.get_peft_model(load()[0], config).save_pretrained(folder)
-    return str(folder)
-
-
 @pytest.mark.parametrize(
     "change, cause",
     [
@@ -178,7 +133,7 @@ def test_an_adapter_folder_that_cannot_be_trained_on(change, cause, tmp_path):
 
 
 def test_an_adapter_folder_without_peft(first_stage, monkeypatch):
-    monkeypatch.setattr("trl.adapters.loading.is_peft_available", lambda: False)
+    monkeypatch.setattr("trl.fork.adapters.loading.is_peft_available", lambda: False)
     with pytest.raises(ImportError, match="pip install peft"):
         trainer_for("SFT", first_stage[0])
 

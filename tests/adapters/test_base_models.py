@@ -9,9 +9,9 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.tiny_checkpoints import EOS, assistant, checkpoint, load, logged, user
-from tests.tiny_families import merging_tokenizer, template
-from tests.trainers import build
+from tests.support.tiny_checkpoints import EOS, assistant, checkpoint, load, logged, user
+from tests.support.tiny_families import merging_tokenizer, template
+from tests.support.trainers import build
 from trl import get_training_chat_template
 from trl.cli import main
 
@@ -186,8 +186,6 @@ def test_a_field_that_is_not_carried_is_refused(field, value):
 
 def test_all_linear_on_a_mixture_of_experts():
     model = peft.get_peft_model(load("mixtral")[0], peft.LoraConfig(target_modules=["q_proj"]))
-    if transformers.__version__.startswith("4."):
-        pytest.skip("its experts are plain layers")
     with pytest.raises(ValueError, match="only two plain LoRAs.*`target_parameters.*trl merge"):
         build("sft", [CHAT], model, peft_config=peft.LoraConfig(target_modules="all-linear"))
 
@@ -249,7 +247,7 @@ def test_a_folder_never_holds_a_model_and_an_adapter(tmp_path):
 
 
 def test_a_reward_model_is_saved_with_the_template_that_it_trained_with():
-    from tests.tiny_families import merging_tokenizer, template
+    from tests.support.tiny_families import merging_tokenizer, template
 
     row = PAIR | {"chosen": assistant("<think>\nWell.\n</think>\n\nok")}
     trainer = build(

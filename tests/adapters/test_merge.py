@@ -2,13 +2,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from tests.adapters import test_adapter_chain
-from tests.adapters.test_adapter_chain import adapter_folder, logits, new_lora, peft, saved, trainer_for
-from tests.tiny_checkpoints import checkpoint
+from tests.support.adapter_runs import adapter_folder, logits, new_lora, peft, saved, trainer_for
+from tests.support.tiny_checkpoints import checkpoint
 from trl.cli import main
 
 
-first_stage = test_adapter_chain.first_stage
+pytestmark = pytest.mark.quick
 
 
 @pytest.mark.parametrize("name, kind", [("DPO", AutoModelForCausalLM), ("Reward", AutoModelForSequenceClassification)])

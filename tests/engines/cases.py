@@ -12,12 +12,11 @@ import transformers
 from datasets import Dataset
 
 import trl.experimental.ppo  # noqa: F401 (the processes fork from one that has the imports)
+from tests.support.small_device import small_device
+from tests.support.tiny_checkpoints import assistant, image, user
+from tests.support.trainers import build as build_trainer
+from tests.support.vllm_weights import assert_vllm_gets_the_policy
 from trl import DPOTrainer, GRPOTrainer, KTOTrainer, RewardTrainer, SFTTrainer  # noqa: F401
-
-from ..fixes.test_vllm_adapter_weights import assert_vllm_gets_the_policy
-from ..small_device import small_device
-from ..tiny_checkpoints import assistant, image, user
-from ..trainers import build as build_trainer
 
 
 def rows(has_images, pictured):

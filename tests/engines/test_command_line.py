@@ -8,12 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from ..tiny_checkpoints import TRANSFORMERS_4, checkpoint, user
-from .launch import free_port
-from .test_matrix import reward_model, weights
+from tests.engines.launch import free_port
+from tests.support.engine_runs import reward_model, weights
+from tests.support.tiny_checkpoints import checkpoint, path_with, user
 
-
-pytestmark = pytest.mark.skipif(TRANSFORMERS_4, reason="The engines are set up on CPU as transformers 5 allows")
 
 ZERO3 = {
     "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0},
@@ -37,7 +35,10 @@ def test_ppo_trains_and_saves_a_whole_model(launcher, tmp_path):
     options += " --learning_rate 1e-2 --logging_steps 1 --num_sample_generations 0 --report_to none"
     models = ["--model_name_or_path", checkpoint(), "--reward_model_path", reward_model()]
     command = [Path(sys.executable).with_name("trl"), "ppo", *options.split(), *models]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).with_name("on_cpu")), "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {
+        "PYTHONPATH": path_with(Path(__file__).with_name("on_cpu")),
+        "CUDA_VISIBLE_DEVICES": "",
+    }
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr[-6000:]
     assert "a model is loaded again" in result.stderr, "the critic starts from the reward model"

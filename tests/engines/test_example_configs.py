@@ -8,18 +8,15 @@ from pathlib import Path
 
 import pytest
 
-from ..tiny_checkpoints import TRANSFORMERS_4, checkpoint
-from .launch import free_port
-from .test_matrix import weights
-
-
-pytestmark = pytest.mark.skipif(TRANSFORMERS_4, reason="The engines are set up on CPU as transformers 5 allows")
+from tests.engines.launch import free_port
+from tests.support.engine_runs import weights
+from tests.support.tiny_checkpoints import checkpoint, path_with
 
 
 @pytest.mark.parametrize("config, processes", [("qlora", 1), ("eight_gpus", 2)])
 def test_a_stage_goes_on_from_sft(config, processes, tmp_path):
     (tmp_path / "train.csv").write_text("text,category\n" + "".join(f"Why {at}?,{'ab'[at % 2]}\n" for at in range(8)))
-    on_cpu = {"PYTHONPATH": str(Path(__file__).with_name("on_cpu")), "CUDA_VISIBLE_DEVICES": ""}
+    on_cpu = {"PYTHONPATH": path_with(Path(__file__).with_name("on_cpu")), "CUDA_VISIBLE_DEVICES": ""}
 
     def train(command, model, flags):
         flags += (

@@ -2,35 +2,22 @@
 
 import functools
 import tempfile
-from pathlib import Path
 
 import peft
 import pytest
-import safetensors.torch
 import torch
-import transformers
-from transformers import AutoModelForSequenceClassification
 
-from ..tiny_checkpoints import TRANSFORMERS_4, checkpoint, load
-from . import cases
-from .launch import RankError, launch
+from tests.engines import cases
+from tests.engines.launch import RankError, launch
+from tests.support.engine_runs import _ROOT, reward_model, weights
+from tests.support.tiny_checkpoints import checkpoint, load
 
 
 pytest.importorskip("deepspeed")
-pytestmark = pytest.mark.skipif(TRANSFORMERS_4, reason="The engines are set up on CPU as transformers 5 allows")
 
 SHARDED = ["zero2", "zero3", "fsdp2"]
 TASKS = [("sft", True), ("dpo", True), ("reward", False), ("ppo", False), ("ppo", True)]
 MORE_TASKS = [("kto", False), ("grpo", False)]
-_ROOT = tempfile.TemporaryDirectory(prefix="engines-")
-
-
-@functools.cache
-def reward_model():
-    torch.manual_seed(0)
-    folder = f"{_ROOT.name}/reward"
-    AutoModelForSequenceClassification.from_pretrained(checkpoint(), num_labels=1).save_pretrained(folder)
-    return folder
 
 
 @functools.cache
@@ -58,18 +45,6 @@ def run_anew(engine, task, has_images=False, model=None, **kwargs):
     kwargs |= {"reward_model": reward_model()} if task == "ppo" else {}
     result = launch(engine, cases.train, task=task, model=model, output=output, has_images=has_images, **kwargs)
     return result | {"output": output}
-
-
-def weights(folder):
-    """As a user would load them."""
-    adapter = Path(folder, "adapter_model.safetensors")
-    if adapter.exists():
-        saved = safetensors.torch.load_file(adapter)
-        return {name: value for name, value in saved.items() if "original_module" not in name}  # frozen copies
-    (architecture,) = transformers.AutoConfig.from_pretrained(folder).architectures
-    model, report = getattr(transformers, architecture).from_pretrained(folder, output_loading_info=True)
-    assert not report["missing_keys"]
-    return model.state_dict()
 
 
 def assert_same_weights(result, expected):

@@ -5,19 +5,18 @@ import json
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM
 
-from tests.small_device import small_device
-from tests.tiny_checkpoints import EOS, assistant, chat_prompt, checkpoint, load, text_logp, user
-from tests.trainers import build
+from tests.support.scoring import QUESTIONS, greedy, reward_model
+from tests.support.small_device import small_device
+from tests.support.tiny_checkpoints import EOS, assistant, chat_prompt, checkpoint, load, text_logp, user
+from tests.support.trainers import build
 from trl.cli import main
+from trl.fork.commands.file_arguments import load_splits
 from trl.scripts import sft
-from trl.scripts.file_arguments import load_splits
 
 
 peft = pytest.importorskip("peft")
-
-QUESTIONS = ["Why?", "Name a tree.", "So?"]
 
 
 def evaluate(tmp_path, rows, *flags, model=None):
@@ -34,12 +33,6 @@ def evaluate(tmp_path, rows, *flags, model=None):
         return code
     lines = (tmp_path / "out/rows.jsonl").read_text(encoding="utf-8").splitlines()
     return json.loads((tmp_path / "out/metrics.json").read_text()), list(map(json.loads, lines))
-
-
-def greedy(question):
-    model, tokenizer = load()
-    ids = tokenizer(chat_prompt(question), add_special_tokens=False, return_tensors="pt")["input_ids"]
-    return tokenizer.decode(model.generate(ids, max_new_tokens=5)[0, ids.size(1) :], skip_special_tokens=True)
 
 
 @pytest.mark.parametrize("flags", [[], ["--max_tokens_per_pass", 50]])
@@ -81,19 +74,6 @@ def test_an_adapter_against_its_baseline_with_the_stops_that_were_saved(tmp_path
     trainer.model.generation_config.eos_token_id = [0]
     trainer.save_model()
     assert evaluate(tmp_path, rows, model=trainer.args.output_dir)[0]["metrics"]["never_stopped"] == 1
-
-
-def reward_model(folder):
-    torch.manual_seed(0)
-    model = AutoModelForSequenceClassification.from_pretrained(checkpoint(), num_labels=1)
-    model.save_pretrained(folder), load()[1].save_pretrained(folder)
-
-    def score(question, answer):
-        return model(
-            **load()[1](f"{chat_prompt(question)}{answer}{EOS}\n", add_special_tokens=False, return_tensors="pt")
-        ).logits.item()
-
-    return score
 
 
 @pytest.mark.parametrize("by_reward_model", [False, True])
@@ -243,5 +223,5 @@ def test_a_row_past_the_models_positions(tmp_path, capsys):
     ],
 )
 def test_bad_input_is_refused_before_any_weights_load(tmp_path, rows, flags, message, capsys, monkeypatch):
-    monkeypatch.delattr("trl.evaluation.candidate.load_stage")
+    monkeypatch.delattr("trl.fork.evaluation.candidate.load_stage")
     assert evaluate(tmp_path, rows, *flags) == 1 and message in capsys.readouterr().err

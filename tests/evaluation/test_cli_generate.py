@@ -7,10 +7,10 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 
-from tests.evaluation.test_cli_evaluate import QUESTIONS, greedy, reward_model
-from tests.small_device import small_device
-from tests.tiny_checkpoints import EOS, assistant, chat_prompt, checkpoint, load, user
-from tests.trainers import build, texts
+from tests.support.scoring import QUESTIONS, greedy, reward_model
+from tests.support.small_device import small_device
+from tests.support.tiny_checkpoints import EOS, assistant, chat_prompt, checkpoint, load, user
+from tests.support.trainers import build, texts
 from trl.cli import main
 from trl.data_files import load_data_file
 from trl.scripts import grpo, rloo
@@ -144,7 +144,7 @@ def test_two_processes_write_what_one_does(monkeypatch):
     ],
 )
 def test_bad_input_is_refused_before_any_weights_load(flags, message, capsys, monkeypatch):
-    monkeypatch.delattr("trl.evaluation.candidate.load_stage")
+    monkeypatch.delattr("trl.fork.evaluation.candidate.load_stage")
     assert main(command(flags)) == 1 and message in capsys.readouterr().err
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from trl.evaluation.scores import Score, difference, interval
+from trl.fork.evaluation.scores import Score, difference, interval
 
 
 def ratio_of_sums(rng, size):

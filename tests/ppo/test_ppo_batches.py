@@ -1,8 +1,8 @@
 import torch
 
-from tests.tiny_checkpoints import load
-from trl.experimental.ppo.batches import prompt_batch
-from trl.experimental.ppo.rollout import response_mask
+from tests.support.tiny_checkpoints import load
+from trl.fork.ppo.batches import prompt_batch
+from trl.fork.ppo.rollout import response_mask
 
 
 def test_a_padded_batch_gives_each_row_its_own_logits():

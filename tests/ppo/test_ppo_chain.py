@@ -6,13 +6,12 @@ import math
 
 import pytest
 import torch
-import transformers
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM
 
-from tests.tiny_checkpoints import (
+from tests.support.ppo_runs import CHATS, QUESTIONS, length, reward_folder, trainer_for
+from tests.support.tiny_checkpoints import (
     EOS,
-    TRANSFORMERS_4,
     arguments,
     assistant,
     chat_prompt,
@@ -23,23 +22,8 @@ from tests.tiny_checkpoints import (
     token_logps,
     user,
 )
-from tests.tiny_families import merging_tokenizer, template
-from tests.trainers import build
+from tests.support.trainers import build
 from trl import RewardConfig, RewardTrainer
-
-
-QUESTIONS = ["Why?", "Hi", "Name a colour.", "Where?"]
-CHATS = [{"prompt": user(question)} for question in QUESTIONS]
-
-
-def length(completion_ids, **kwargs):
-    return [float(sum(ids) % 7) for ids in completion_ids]
-
-
-def trainer_for(rows=CHATS, model=None, config=None, **kwargs):
-    dataset = Dataset.from_list(rows) if isinstance(rows, list) else rows
-    kwargs.setdefault("reward_funcs", None if "reward_model" in kwargs else length)
-    return build("ppo", dataset, model, **{"max_steps": 1, "stop_token": "eos"} | (config or {}) | kwargs)
 
 
 def recorder():
@@ -50,22 +34,6 @@ def recorder():
         return [0.0] * len(prompts)
 
     return seen, record
-
-
-def reward_folder(kind, folder):
-    torch.manual_seed(0)
-    if kind == "same":
-        model, tokenizer = AutoModelForSequenceClassification.from_pretrained(checkpoint(), num_labels=1), load()[1]
-    else:
-        tokenizer = merging_tokenizer(template("gemma3"))
-        sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
-        sizes |= {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id, "initializer_range": 0.5}
-        sizes |= {"pooler_hidden_size": 16} if kind == "deberta-v2" else {}
-        model = AutoModelForSequenceClassification.from_config(
-            transformers.AutoConfig.for_model(kind, num_labels=1, **sizes)
-        )
-    model.save_pretrained(folder), tokenizer.save_pretrained(folder)
-    return str(folder)
 
 
 @pytest.mark.parametrize("is_chat", [False, True])
@@ -126,7 +94,6 @@ def test_sampling_options(config):
         assert ids == model.generate(**inputs, max_new_tokens=4)[0, inputs["input_ids"].size(1) :].tolist()
 
 
-@pytest.mark.skipif(TRANSFORMERS_4, reason="Its continuous batching takes no config")
 def test_continuous_batching():
     def run(**config):
         seen, record = recorder()

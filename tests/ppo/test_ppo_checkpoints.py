@@ -7,8 +7,8 @@ import torch
 from datasets import Dataset
 from transformers import AutoModelForSequenceClassification
 
-from tests.tiny_checkpoints import TRANSFORMERS_4, arguments, checkpoint, load, logged, run_two_processes
-from tests.trainers import build
+from tests.support.tiny_checkpoints import arguments, checkpoint, load, logged, run_two_processes
+from tests.support.trainers import build
 from trl.experimental.ppo import PPOConfig, PPOTrainer
 
 
@@ -164,7 +164,6 @@ def test_what_cannot_be_resumed_says_why(tmp_path):
         trainer.train(resume_from_checkpoint=True)
 
 
-@pytest.mark.skipif(TRANSFORMERS_4, reason="Its Trainer cannot load an optimizer in several CPU processes")
 def test_two_processes(tmp_path):
     pytest.importorskip("peft")
     run_two_processes(__file__, tmp_path)

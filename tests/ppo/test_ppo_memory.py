@@ -3,7 +3,7 @@ import torch
 from datasets import Dataset
 from transformers import AutoModelForSequenceClassification
 
-from tests.tiny_checkpoints import arguments, checkpoint, load, logged, token_logps
+from tests.support.tiny_checkpoints import arguments, checkpoint, load, logged, token_logps
 from trl.experimental.ppo import PPOConfig, PPOTrainer
 
 

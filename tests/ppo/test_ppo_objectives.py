@@ -3,14 +3,7 @@ import math
 import pytest
 import torch
 
-from trl.experimental.ppo.objectives import (
-    estimate_advantages,
-    kl_divergence,
-    policy_loss,
-    token_rewards,
-    value_loss,
-    whiten,
-)
+from trl.fork.ppo.objectives import estimate_advantages, kl_divergence, policy_loss, token_rewards, value_loss, whiten
 
 
 MASK = torch.tensor([[True, True, True], [True, True, False]])

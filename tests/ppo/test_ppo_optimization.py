@@ -6,8 +6,11 @@ import torch
 from datasets import Dataset
 from transformers import AutoModelForSequenceClassification, GenerationConfig, TrainerCallback
 
-from tests.tiny_checkpoints import checkpoint, load, logged, token_logps
-from tests.trainers import build
+from tests.support.tiny_checkpoints import checkpoint, load, logged, token_logps
+from tests.support.trainers import build
+
+
+pytestmark = pytest.mark.quick
 
 
 PROMPTS = [[1, 20 + row, *range(60, 60 + row % 3)] for row in range(8)]

@@ -6,9 +6,9 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from tests.small_device import small_device
-from tests.tiny_checkpoints import checkpoint, logged
-from tests.trainers import build, trained_weights
+from tests.support.small_device import small_device
+from tests.support.tiny_checkpoints import checkpoint, logged
+from tests.support.trainers import build, trained_weights
 
 
 ROWS = [{"prompt": f"Why {number}? " * (number % 3 + 2)} for number in range(8)]

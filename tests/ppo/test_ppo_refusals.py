@@ -7,9 +7,9 @@ import transformers
 from datasets import Dataset
 from transformers import AutoModelForSequenceClassification
 
-from tests.ppo.test_ppo_chain import CHATS, QUESTIONS, reward_folder, trainer_for
-from tests.tiny_checkpoints import EOS, TRANSFORMERS_4, checkpoint, image, load
-from trl.scripts import ppo
+from tests.support.ppo_runs import CHATS, QUESTIONS, reward_folder, trainer_for
+from tests.support.tiny_checkpoints import EOS, checkpoint, image, load
+from trl.fork.commands import ppo
 
 
 PICTURES = [row | {"image": image()} for row in CHATS]
@@ -17,7 +17,6 @@ TOKENS = [{"input_ids": [1, 20 + row]} for row in range(4)]
 IDS = torch.tensor([[1, 20, 21]] * 4)
 BATCH = {"input_ids": IDS, "attention_mask": torch.ones_like(IDS)}
 ROLLOUT = {"prompt_ids": [[1, 20]] * 4, "completion_ids": [[30, 31]] * 4}
-needs_continuous_batching = pytest.mark.skipif(TRANSFORMERS_4, reason="Its continuous batching takes no config")
 
 
 def scorer(num_labels=1):
@@ -121,13 +120,11 @@ def test_a_checkpoint_that_lacks_a_weight(part, cause, tmp_path):
         trainer_for(config=config).train(resume_from_checkpoint=True)
 
 
-@needs_continuous_batching
 def test_continuous_batching_with_images():
     with pytest.raises(ValueError, match="takes only text"):
         trainer_for(PICTURES, checkpoint("qwen2_vl"), {"use_transformers_continuous_batching": True}).train()
 
 
-@needs_continuous_batching
 def test_continuous_batching_that_fails(monkeypatch):
     monkeypatch.setattr(transformers.LlamaForCausalLM, "generate_batch", lambda *args, **kwargs: {})
     with pytest.raises(RuntimeError, match="Continuous batching failed"):

@@ -3,8 +3,8 @@ import torch
 from datasets import Dataset
 from transformers import AutoModelForSequenceClassification
 
-from tests.tiny_checkpoints import assistant, chat_prompt, checkpoint, load, logged, user
-from tests.trainers import build
+from tests.support.tiny_checkpoints import assistant, chat_prompt, checkpoint, load, logged, user
+from tests.support.trainers import build
 
 
 QUESTIONS = ["Why?", "Hi", "Name a colour.", "Where?"]

@@ -33,7 +33,7 @@ def clip(x):
 """
 LICENCE = "# Copyright the authors\n#\n# Some terms\n"
 FIRST = {"trl/__init__.py": LICENCE, "trl/core.py": CORE, "trl/old/tool.py": "NAME = 1\n"}
-DOUBLE, CLIP = "[Core] Fix double", "Clip to the limit, déjà vu"
+DOUBLE, CLIP, LOUD = "[Core] Fix double", "Clip to the limit, déjà vu", "Say it loudly"
 
 
 class Fork:
@@ -45,6 +45,7 @@ class Fork:
         self.env |= {
             "PIP_CONFIG_FILE": os.devnull,
             "GIT_CONFIG_GLOBAL": os.devnull,
+            "PYTHONDONTWRITEBYTECODE": "1",
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         }
         for role in ("AUTHOR", "COMMITTER"):
@@ -86,19 +87,32 @@ class Fork:
         self.write(name, text.replace(old, new))
 
     def add_patch(self, subject, name, assertion, *trailers):
-        self.write(f"tests/test_{name}.py", f"from trl import core\n\n\ndef test_{name}():\n    assert {assertion}\n")
-        trailers = [*trailers, f"Test: tests/test_{name}.py", f"Adds: tests/test_{name}.py"]
-        trailers += [] if any(line.startswith("Forwarded") for line in trailers) else ["Forwarded: no"]
-        self.git(
-            "commit", "--all", "--allow-empty", "--message", f"{subject}\n\nWhy it matters.\n\n" + "\n".join(trailers)
+        test = f"from trl import core\n\n\ndef test_{name}():\n    assert {assertion}\n"
+        self.write(f"trl_fork/vendor/tests/test_{name}.py", test)
+        trailers = (
+            [*trailers] if any(line.startswith("Forwarded") for line in trailers) else [*trailers, "Forwarded: no"]
         )
+        self.git("add", "--all")
+        self.git("commit", "--message", f"{subject}\n\nWhy it matters.\n\n" + "\n".join(trailers))
+        self.series("export")
+
+    def add_offer(self):
+        self.git("checkout", "-b", "outbox/loud", "base")
+        self.edit("trl_fork/vendor/trl/core.py", '"two"', '"TWO"')
+        self.add_patch(LOUD, "loud", 'core.also_unrelated() == "TWO"')
+        self.git("checkout", "series")
         self.series("export")
 
     def tracked(self):
         folders = ("patches", "tests", "trl_fork/trl")
         paths = [
             self.root / "trl_fork/upstream.toml",
-            *(path for name in folders for path in (self.root / name).rglob("*.p*")),
+            *(
+                path
+                for name in folders
+                for path in (self.root / name).rglob("*")
+                if path.is_file() and path.suffix != ".pyc"
+            ),
         ]
         return {str(path.relative_to(self.root)): path.read_bytes() for path in paths}
 
@@ -111,23 +125,16 @@ def template(tmp_path_factory):
     digest = hashlib.sha256(fork.release("1.0").read_bytes()).hexdigest()
     header = Project().pin_path.read_text().splitlines()[0]
     fork.write("trl_fork/upstream.toml", f'{header}\nversion = "1.0"\nsha256 = "{digest}"\n')
+    tests = f"cd trl_fork/vendor && {sys.executable} -B -m pytest -p no:cacheprovider tests $(wildcard $(CURDIR)/tests/guards)"
+    fork.write("Makefile", f"test:\n\t{tests}\n")
     fork.git("init", cwd=fork.root)
     fork.series("apply")
     fork.edit("trl_fork/vendor/trl/core.py", "x + x + 1", "x + x")
     fork.add_patch(DOUBLE, "double", "core.double(2) == 4", "Bug: https://example.com/1")
-    fork.write("trl_fork/trl/bounds.py", "def smaller(a, b):\n    return min(a, b)\n")
-    fork.edit(
-        "trl_fork/vendor/trl/core.py",
-        "    return x\n",
-        "    from .bounds import smaller\n\n    return smaller(x, LIMIT)\n",
-    )
-    fork.add_patch(
-        CLIP,
-        "clip",
-        "core.clip(core.double(3)) == 6 and core.clip(99) == 10",
-        f"Depends-On: {DOUBLE}",
-        "Adds: trl/bounds.py",
-    )
+    fork.write("trl_fork/trl/fork/bounds.py", "def smaller(a, b):\n    return min(a, b)\n")
+    hook = "    from .fork.bounds import smaller\n\n    return smaller(x, LIMIT)\n"
+    fork.edit("trl_fork/vendor/trl/core.py", "    return x\n", hook)
+    fork.add_patch(CLIP, "clip", "core.clip(core.double(3)) == 6 and core.clip(99) == 10", "Forwarded: not-needed")
     return fork.folder
 
 

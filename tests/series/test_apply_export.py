@@ -1,10 +1,8 @@
 import shutil
-import subprocess
-import sys
 
 import pytest
 
-from .conftest import CLIP, DOUBLE
+from tests.series.conftest import CLIP, DOUBLE
 
 
 CORE = "trl_fork/vendor/trl/core.py"
@@ -28,27 +26,49 @@ def test_a_round_trip_is_byte_identical_whatever_git_is_told(fork):
     with (fork.vendor / ".git/config").open("a") as config:
         config.write(hostile.partition("[core]")[0])
     fork.series("export", **env)
-    assert fork.tracked() == before and (fork.vendor / "trl/bounds.py").is_symlink()
+    assert fork.tracked() == before and (fork.vendor / "trl/fork/bounds.py").exists()
     assert fork.git("log", "--format=%s").splitlines() == [CLIP, DOUBLE, "trl 1.0"]
     fork.series("check")
 
 
-def test_plain_git_am_gives_the_whole_fork(fork):
+def test_plain_git_am_applies_the_series(fork):
     fork.git("clone", "--branch", "base", str(fork.vendor), "plain", cwd=fork.folder)
-    fork.git("am", "-k", *map(str, sorted((fork.root / "patches").iterdir())), cwd=fork.folder / "plain")
-    for name in ("trl/core.py", "trl/bounds.py", "tests/test_clip.py"):
+    names = (fork.root / "patches/series").read_text().split()
+    fork.git("am", "-k", *(str(fork.root / "patches" / name) for name in names), cwd=fork.folder / "plain")
+    for name in ("trl/core.py", "tests/test_clip.py"):
         assert (fork.folder / "plain" / name).read_text() == (fork.vendor / name).read_text()
 
 
 def test_status(fork):
     status = fork.series("status")
-    assert f"0002  {CLIP}\n      files      trl/bounds.py, trl/core.py\n      size       +10 -1\n" in status
-    assert "test       tests/test_clip.py\n      forwarded  no" in status
+    assert f"2  {CLIP}\n      files      trl/core.py\n      size       +3 -1\n" in status
+    assert "test       tests/test_clip.py\n      forwarded  not-needed" in status
 
 
-def replace_link(fork):
-    (fork.vendor / "trl/bounds.py").unlink()
-    fork.write("trl_fork/vendor/trl/bounds.py", "EDITED = True\n")
+def test_dropping_a_patch_renames_no_other(fork):
+    fork.git("rebase", "--onto", "base", "HEAD^")
+    fork.series("export")
+    assert {path.name for path in (fork.root / "patches").iterdir()} == {"series", "clip-to-the-limit-d-j-vu.patch"}
+
+
+def test_an_offer_is_kept_and_not_applied(fork):
+    fork.add_offer()
+    before = fork.tracked()
+    fork.series("apply")
+    fork.series("export")
+    assert fork.tracked() == before and "patches/outbox/say-it-loudly.patch" in before
+    assert "TWO" not in (fork.root / CORE).read_text()
+    fork.series("check")
+
+
+def test_numbered_patches_with_their_first_trailers_still_open(fork):
+    for number, name in enumerate((fork.root / "patches/series").read_text().split(), 1):
+        fork.edit(f"patches/{name}", "Forwarded:", "Test: tests/test_it.py\nAdds: tests/test_it.py\nForwarded:")
+        (fork.root / "patches" / name).rename(fork.root / f"patches/{number:04}-{name}")
+    (fork.root / "patches/series").unlink()
+    fork.series("apply")
+    fork.series("export")
+    assert "2 patches agree" in fork.series("check")
 
 
 WORK = {
@@ -59,7 +79,6 @@ WORK = {
     "middle of a rebase": lambda fork: fork.git(
         "-c", "sequence.editor=sed -i.bak 1s/pick/edit/", "rebase", "-i", "base"
     ),
-    "edited copy": replace_link,
 }
 
 
@@ -74,7 +93,7 @@ def test_apply_does_not_discard_work(fork, cause):
 
 
 def test_export_from_a_stale_tree_would_revert_a_pull(fork):
-    next((fork.root / "patches").glob("0002*")).unlink()
+    fork.edit("patches/core-fix-double.patch", "Why it matters", "Why")
     assert "changed since `apply`" in fork.series("export", fails=True)
     assert "stale" in fork.series("check", fails=True)
 
@@ -84,7 +103,7 @@ def test_export_from_a_stale_tree_would_revert_a_pull(fork):
     [
         ("Subject\n\nA\n---\nB", "would cut"),
         (f"fixup! {DOUBLE}", "autosquash"),
-        ("S\n\nAdds: trl/no.py", "does not exist"),
+        ("Core: fix double", "Reword one"),
     ],
 )
 def test_export_refuses_a_message_that_would_not_come_back(fork, message, cause):
@@ -95,10 +114,11 @@ def test_export_refuses_a_message_that_would_not_come_back(fork, message, cause)
 
 
 DISAGREEMENTS = {
-    "bounds.py differs": lambda fork: fork.edit("trl_fork/trl/bounds.py", "min", "max"),
-    "test_clip.py is missing": lambda fork: (fork.root / "tests/test_clip.py").unlink(),
-    "belongs to no patch": lambda fork: fork.write("trl_fork/trl/orphan.py", ""),
-    "not a link": lambda fork: (fork.vendor / "trl/bounds.py").unlink(),
+    "both in patches/ and in patches/series": lambda fork: fork.write("patches/series", "core-fix-double.patch"),
+    "uses trl/fork/": lambda fork: (
+        fork.edit(CORE, "LIMIT = 10", "from .fork.bounds import smaller"),
+        fork.add_patch("New", "new", "core"),
+    ),
     "holds no test": lambda fork: (
         fork.edit(CORE, "one", "1"),
         fork.git("commit", "-am", "Mine"),
@@ -106,7 +126,7 @@ DISAGREEMENTS = {
     ),
     "not the subject of an earlier patch": lambda fork: fork.add_patch("New", "new", "core", "Depends-On: Nothing"),
     "not what `export` writes": lambda fork: fork.edit(
-        "patches/0001-Core-Fix-double.patch", "+    return x + x\n", "+    return 2 * x\n"
+        "patches/core-fix-double.patch", "+    return x + x\n", "+    return 2 * x\n"
     ),
 }
 
@@ -121,9 +141,7 @@ FAILURES = {
     "but the pin expects": lambda fork: fork.write("../cache/trl-1.0-py3-none-any.whl", "damaged"),
     "Could not download trl 1.0": lambda fork: [shutil.rmtree(fork.folder / name) for name in ("cache", "index")],
     "git was not found": lambda fork: fork.env.update(PATH=""),
-    "0001-Core-Fix-double.patch does not apply": lambda fork: fork.edit(
-        "patches/0001-Core-Fix-double.patch", "x + x + 1", "y"
-    ),
+    "core-fix-double.patch does not apply": lambda fork: fork.edit("patches/core-fix-double.patch", "x + x + 1", "y"),
     "Cannot read the pin": lambda fork: fork.write("trl_fork/upstream.toml", "version ="),
 }
 
@@ -134,23 +152,3 @@ def test_a_failed_apply_says_why_and_leaves_nothing(fork, cause):
     FAILURES[cause](fork)
     assert cause in fork.series("apply", fails=True)
     assert {path.name for path in (fork.root / "trl_fork").iterdir()} == {"trl", "upstream.toml"}
-
-
-KILLED_EXPORT = """
-import os, pathlib
-from scripts.series import vendor
-from scripts.series.project import Project
-
-rename = pathlib.Path.rename
-pathlib.Path.rename = lambda self, target: os._exit(9) if self.name == "new" else rename(self, target)
-vendor.export(Project())
-"""
-
-
-@pytest.mark.parametrize("verb", ["export", "apply", "check"])
-def test_the_next_command_recovers_from_an_export_killed_between_its_renames(fork, verb):
-    before = fork.tracked()
-    assert subprocess.run([sys.executable, "-c", KILLED_EXPORT], cwd=fork.root, env=fork.env).returncode == 9
-    assert not (fork.root / "patches").exists()
-    fork.series(verb)
-    assert fork.tracked() == before and not list(fork.root.glob("trl_fork/.tmp-*"))

@@ -1,27 +1,28 @@
 import pytest
 
-from .conftest import CLIP, DOUBLE, LICENCE
+from tests.series.conftest import DOUBLE, LICENCE
 
 
 CORE = "trl_fork/vendor/trl/core.py"
 
 
 def test_verify_proves_a_sound_series(fork):
+    fork.add_offer()
     fork.edit(CORE, "def unrelated():", "def unrelated(loud=False):")
     fork.add_patch("Add an option", "option", "core.unrelated(loud=True)")
-    assert fork.series("verify").count("proved      000") == 3
+    assert fork.series("verify").count("proved      ") == 4
 
 
 def test_verify_takes_an_added_option_from_the_subject(fork):
     fork.edit(CORE, "def unrelated():", "def unrelated(**options):")
     fork.add_patch("Add loud to unrelated", "option", "core.unrelated(loud=True)")
-    assert "proved      0003" in fork.series("verify", "3")
+    assert fork.series("verify", "3").startswith("proved")
 
 
 def test_verify_counts_a_crash_that_the_message_quotes(fork):
     fork.edit(CORE, 'return "one"', "return range(1)")
     fork.add_patch("Return a range\n\nIt raised: has no attribute 'stop'", "crash", "core.unrelated().stop == 1")
-    assert "proved      0003" in fork.series("verify", "3")
+    assert fork.series("verify", "3").startswith("proved")
 
 
 @pytest.mark.parametrize(
@@ -47,15 +48,17 @@ def clone(fork):
 
 def test_submit_makes_a_branch_and_leaves_the_checkout_alone(fork, clone):
     (clone / "notes.txt").write_text("mine")
-    fork.series("submit", "2", "--into", clone)
+    fork.write("trl_fork/vendor/trl/more.py", "def more():\n    return 1\n")
+    fork.add_patch("Add more", "more", "core", f"Depends-On: {DOUBLE}")
+    fork.series("submit", "3", "--into", clone)
     (folder,) = (fork.root / "submit").iterdir()
     assert len(list(folder.glob("*.patch"))) == 2 and DOUBLE in (folder / "PR.md").read_text()
-    assert fork.git("log", "--format=%s", folder.name, cwd=clone).splitlines() == [CLIP, DOUBLE, "trl 1.0"]
+    assert fork.git("log", "--format=%s", folder.name, cwd=clone).splitlines() == ["Add more", DOUBLE, "trl 1.0"]
     assert "Depends-On" not in fork.git("log", folder.name, cwd=clone)
-    assert fork.git("show", f"{folder.name}:trl/bounds.py", cwd=clone).startswith(LICENCE + "\n\ndef smaller")
+    assert fork.git("show", f"{folder.name}:trl/more.py", cwd=clone).startswith(LICENCE + "\n\ndef more")
     assert fork.git("show", f"{folder.name}:tests/test_double.py", cwd=clone).count(LICENCE) == 1
     assert fork.git("status", "--short", cwd=clone) == "?? notes.txt\n"
-    assert "already has the branch" in fork.series("submit", "2", "--into", clone, fails=True)
+    assert "already has the branch" in fork.series("submit", "3", "--into", clone, fails=True)
 
 
 def test_submit_into_another_users_clone(fork, clone):
@@ -66,7 +69,7 @@ def test_submit_into_another_users_clone(fork, clone):
 def test_submit_into_a_clone_that_has_moved_on(fork, clone):
     (clone / "trl/core.py").write_text("")
     fork.git("commit", "-am", "Rewrite", cwd=clone)
-    assert "`git am` of 0001" in fork.series("submit", "double", "--into", clone, fails=True)
+    assert "`git am` of 1-" in fork.series("submit", "double", "--into", clone, fails=True)
     assert (
         "double" not in fork.git("branch", cwd=clone)
         and len(fork.git("worktree", "list", cwd=clone).splitlines()) == 1

@@ -1,0 +1,68 @@
+"""Continued pre-training: a file is a document, and what is lost of it is said."""
+
+import datasets
+import pytest
+
+from tests.support.tiny_checkpoints import EOS, assistant, checkpoint, user
+from tests.support.trainers import build, texts
+from trl.data_files import DataFileError, load_data_file
+from trl.fork.commands.file_arguments import load_splits
+from trl.scripts import sft
+
+
+TEXT = "The mill stood by\nthe river.\n\nIts wheel turned.\n"
+
+
+@pytest.fixture(autouse=True)
+def documents(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs/a.txt").write_text(TEXT, encoding="utf-16", newline="\r\n")
+    (tmp_path / "docs/b.txt").write_text(" \n")
+    (tmp_path / "docs/c.md").write_text("# Tïtle", encoding="utf-8-sig")
+
+
+def rows(name):
+    options, args, _, mixture = sft.make_parser().parse_args_and_config(["--dataset_name", name, "--bf16", "false"])
+    return load_splits(options, args, mixture, "sft")[0]
+
+
+def test_each_file_is_one_row(caplog):
+    assert [trained for _, trained in texts(build("sft", rows("docs/*")))] == [f"<s>{TEXT}{EOS}", f"<s># Tïtle{EOS}"]
+    assert "b.txt: this document is empty" in caplog.text
+    with pytest.raises(DataFileError, match="is empty"):
+        load_data_file("docs/b.txt")
+
+
+def test_a_folder_gets_a_warning_with_the_pattern(tmp_path, caplog):
+    (tmp_path / "lines").mkdir()
+    (tmp_path / "lines/train.txt").write_text(TEXT)
+    assert len(rows("lines")) == 4 and "--dataset_name 'lines/*.txt'" in caplog.text
+
+
+def test_the_share_that_is_cut_off_and_the_remedy(caplog):
+    documents = [{"text": "a" * 98}, {"text": "b" * 18}]  # with BOS and EOS, 120 tokens
+    trainer = build("sft", documents, max_length=20, max_steps=1)
+    trainer.train()
+    (finding,) = trainer.check_labels().findings
+    assert all(part in text for part in ("bfd_split", "cut off is 66.7%") for text in (finding.message, caplog.text))
+    report = build("sft", documents, max_length=20, packing=True, packing_strategy="bfd_split").check_labels()
+    assert not report.findings and report.tokens == 120
+
+
+def test_a_conversation_that_packing_splits():
+    chats = [{"messages": user("Why?") + assistant(answer)} for answer in ("So.", "So. " * 20)]
+    report = build("sft", chats, max_length=40, packing=True, packing_strategy="bfd_split").check_labels()
+    assert [(finding.code, finding.rows) for finding in report.findings] == [("answer_split", [1])]
+
+
+@pytest.mark.parametrize("name", ["sft", "dpo"])
+def test_a_row_past_the_models_positions(name):
+    answers = [
+        {"completion": text} if name == "sft" else {"chosen": "a", "rejected": text} for text in ("b", "b" * 40)
+    ]
+    data, model = [{"prompt": "Hi"} | answer for answer in answers], checkpoint("gpt2", n_positions=32)
+    with pytest.raises(ValueError, match=r"up to 44 tokens in 1 row \(1\), but the model has only 32 positions"):
+        build(name, data, model)
+    assert build(name, data, model, max_length=32, max_steps=1).train().global_step == 1

@@ -1,0 +1,75 @@
+"""Each trainer trains the same weights with `prefix_sharing` as without it, on fewer positions."""
+
+import pytest
+from datasets import Dataset
+
+from tests.support.shared_runs import SYSTEM, saving, train
+from tests.support.tiny_checkpoints import checkpoint, run_two_processes, user
+
+
+NAMES = ["SFT", "Reward", "KTO", "GRPO", "RLOO"]
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("name", NAMES)
+def test_text(name, lora):
+    assert saving(name, lora=lora) > 2
+
+
+@pytest.mark.parametrize("name", ["SFT", "KTO", "GRPO"])
+def test_images(name):
+    assert saving(name, has_images=True) > 1.5
+
+
+def test_a_shared_token_that_is_trained_counts_for_each_row():
+    assert saving("SFT", completion_only_loss=False) > 2
+
+
+@pytest.mark.parametrize("options", [{"loss_type": "bnpo"}, {"top_entropy_quantile": 0.5}, {"top_k": 20}])
+def test_grpo_options(options):
+    assert saving("GRPO", **options) > 2
+
+
+@pytest.mark.parametrize("name", ["GRPO", "RLOO"])
+def test_a_group_meets_in_one_pass(name):
+    longest_prompt = len("".join(turn["content"] for turn in SYSTEM + user("Why???"))) + 31
+    assert max(length for _, length in train(name, True)[2]) <= longest_prompt + 4 * 5
+
+
+@pytest.mark.parametrize(
+    "prompts, answer, is_joined",
+    [
+        (["A long question, " * (2 + 2 * index) for index in range(8)], "Yes", True),
+        ([f"{index}?" for index in range(8)], "A long answer. " * 4, False),  # it would be slower
+        ([f"{index}: a question with no padding beside it" for index in range(8)], "Y", False),  # or take more memory
+    ],
+)
+def test_ktos_kl_batch_joins_the_main_one_where_that_pays(prompts, answer, is_joined):
+    rows = [
+        {"prompt": prompt, "completion": f" {index}{answer}", "label": index % 3 == 0}
+        for index, prompt in enumerate(prompts)
+    ]
+    options, passes = {"dataset": Dataset.from_list(rows), "learning_rate": 0.1, "beta": 0.5}, []
+    before, shared, _ = train("KTO", True, passes=passes, **options)
+    default = train("KTO", False, **options)[1]
+    assert (shared - default).norm() < 0.01 * (default - before).norm()
+    assert all(passes) == is_joined
+
+
+def test_rows_that_are_already_joined_are_refused():
+    with pytest.raises(ValueError, match="would not be exact.*padding_free"):
+        train("SFT", True, packing=True)
+
+
+def test_kto_joins_its_batches_in_all_processes_or_in_none():
+    run_two_processes(__file__)
+
+
+if __name__ == "__main__":
+    checkpoint()
+    pays = [{"prompt": "A long question, " * (2 + 2 * index), "completion": f" {index}"} for index in range(4)]
+    does_not = [{"prompt": f"{index}?", "completion": f" {index} A long answer." * 4} for index in range(4)]
+    for second, is_joined in ((pays, True), (does_not, False)):
+        rows, passes = [row | {"label": index % 2 == 0} for index, row in enumerate(pays + second)], []
+        train("KTO", True, dataset=Dataset.from_list(rows), passes=passes, gradient_accumulation_steps=1)
+        assert all(passes) == is_joined

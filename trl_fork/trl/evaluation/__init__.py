@@ -1,1 +1,0 @@
-"""Score a saved model on a file, and compare it with another."""

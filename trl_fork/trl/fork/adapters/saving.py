@@ -1,0 +1,141 @@
+"""Make a saved adapter load, with plain `from_pretrained`, as the model that was trained."""
+
+import copy
+import re
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from accelerate.utils import is_peft_model
+from transformers import PreTrainedModel
+
+from ..common.escaping import warn
+
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+
+_WEIGHTS = "adapter_model.safetensors"
+_AS_TRAINED = "adapter_as_trained.safetensors"
+_VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)  # what `--max-lora-rank` takes, from its default on
+
+
+def remember_start(model: "PeftModel") -> "PeftModel":
+    """Keep the first weights of a new adapter that takes them out of the base, as PiSSA does."""
+    from peft import get_peft_model_state_dict
+
+    weights = get_peft_model_state_dict(model, save_embedding_layers=False)
+    start = {name: weight.cpu().clone() for name, weight in weights.items() if ".lora_" in name}
+    model.adapter_start = start  # type: ignore[assignment]
+    return model
+
+
+def _subtract_start(model: "PeftModel", folder: Path) -> None:
+    """Against the original base, the update is BA - B₀A₀: a plain LoRA of twice the rank."""
+    weights = safetensors.torch.load_file(folder / _WEIGHTS)
+    for name, start in vars(model)["adapter_start"].items():
+        start = start.to(weights[name].dtype)
+        is_b = ".lora_B." in name
+        weights[name] = torch.cat([weights[name], -start if is_b else start], dim=int(is_b))
+    safetensors.torch.save_file(weights, folder / _WEIGHTS, {"format": "pt"})
+    config = copy.deepcopy(model.active_peft_config)
+    growth = 2**0.5 if config.use_rslora else 2
+    config.r, config.lora_alpha = 2 * config.r, growth * config.lora_alpha
+    config.rank_pattern = {key: 2 * rank for key, rank in config.rank_pattern.items()}
+    config.alpha_pattern = {key: growth * alpha for key, alpha in config.alpha_pattern.items()}
+    config.init_lora_weights, config.inference_mode = True, True
+    config.save_pretrained(folder)
+
+
+def _make_uniform(model: "PeftModel", folder: Path) -> None:
+    """Give every layer one rank and one alpha, since servers ignore `rank_pattern` and `alpha_pattern`."""
+    weights = safetensors.torch.load_file(folder / _WEIGHTS)
+    config = copy.deepcopy(model.active_peft_config)  # its `r` is the largest
+    for a in [name for name in weights if name.endswith(".lora_A.weight")]:
+        b, lacking = a.replace(".lora_A.", ".lora_B."), config.r - len(weights[a])
+        scaling = vars(model.get_submodule(a.removesuffix(".lora_A.weight")))["scaling"][model.active_adapter]
+        weights[a] = F.pad(weights[a], (0, 0, 0, lacking))
+        weights[b] = F.pad(weights[b] * (scaling * config.r / config.lora_alpha), (0, lacking))
+    safetensors.torch.save_file(weights, folder / _WEIGHTS, {"format": "pt"})
+    config.rank_pattern, config.alpha_pattern, config.inference_mode = {}, {}, True
+    config.save_pretrained(folder)
+
+
+def _is_uneven_stack(model: "PeftModel") -> bool:
+    """A stack names each layer by its whole escaped path, which also marks one that an earlier release has saved."""
+    config = model.active_peft_config
+    layers = [*getattr(config, "rank_pattern", ()), *getattr(config, "alpha_pattern", ())]
+    return bool(layers) and all("\\." in layer for layer in layers)
+
+
+def _warn_of_limits(model: "PeftModel", folder: Path) -> None:
+    config = model.active_peft_config
+    if getattr(config, "use_dora", False):
+        warn(
+            f"{folder} holds a DoRA, whose magnitudes transformers' own `from_pretrained` leaves out. Load it with PEFT's "
+            "`AutoPeftModelForCausalLM`, or run `trl merge`."
+        )
+    if config.peft_type != "LORA" or not model.can_generate() or not (folder / _WEIGHTS).is_file():
+        return
+    with safetensors.safe_open(folder / _WEIGHTS, "pt") as file:
+        has_more = any(".lora_" not in name for name in file.keys())
+    rank = type(config).from_pretrained(folder).r
+    if has_more:
+        warn(
+            f"{folder} holds token rows or whole layers beside its LoRA, which vLLM and llama.cpp do not load as an "
+            "adapter. To serve it with them, run `trl merge`."
+        )
+    elif rank > _VLLM_RANKS[0] and ("is_stacked" in vars(model) or "adapter_start" in vars(model)):
+        enough = next((size for size in _VLLM_RANKS if size >= rank), None)
+        remedy = f"start it with `--max-lora-rank {enough}`, or run `trl merge`" if enough else "run `trl merge`"
+        warn(f"The LoRA in {folder} has rank {rank}, which is past vLLM's default limit. To serve it there, {remedy}.")
+
+
+def export_adapter(model: "PeftModel", output_dir: str) -> None:
+    """Finish a folder that `model` was just saved to. A checkpoint also keeps the weights as they are trained."""
+    folder = Path(output_dir)
+    if not is_peft_model(model):
+        return
+    if model.can_generate():
+        base: PreTrainedModel = model.get_base_model()
+        base.generation_config.to_json_file(folder / "generation_config.json")
+    if re.fullmatch(r"(tmp-)?checkpoint-\d+", folder.name):
+        if _is_uneven_stack(model) and model.active_adapter == "default":
+            shutil.copyfile(folder / _WEIGHTS, folder / _AS_TRAINED)
+            _make_uniform(model, folder)
+        return
+    name = model.active_adapter
+    if name != "default" and (folder / name).is_dir():  # PEFT saves it in a subfolder, where nothing looks for it
+        for file in ("adapter_config.json", _WEIGHTS) if "default" in model.peft_config else ():
+            (folder / "default").mkdir(exist_ok=True)
+            (folder / file).replace(folder / "default" / file)
+        shutil.copytree(folder / name, folder, dirs_exist_ok=True)
+    if "adapter_start" in vars(model):
+        _subtract_start(model, folder)
+    if _is_uneven_stack(model):
+        _make_uniform(model, folder)
+    _warn_of_limits(model, folder)
+
+
+def restore_stack(model: "PeftModel", checkpoint: str | Path) -> bool:
+    """Load a stack's weights as they were trained, if the checkpoint has them. Return whether it has."""
+    path = Path(checkpoint, _AS_TRAINED)
+    if not (is_peft_model(model) and path.is_file()):
+        return False
+    from peft import set_peft_model_state_dict
+
+    set_peft_model_state_dict(model, safetensors.torch.load_file(path))
+    return True
+
+
+def restore_adapter(model: "PeftModel", checkpoint: str) -> None:
+    """If a checkpoint has the reference's adapter in a folder, older `Trainer`s load that one and forget the policy's."""
+    folder = Path(checkpoint)
+    if is_peft_model(model) and "default" in model.peft_config and (folder / "ref").is_dir():
+        from peft import load_peft_weights, set_peft_model_state_dict
+
+        set_peft_model_state_dict(model, load_peft_weights(str(folder), device="cpu"))

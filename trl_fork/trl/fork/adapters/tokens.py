@@ -1,0 +1,202 @@
+"""Find the tokens that a LoRA could not learn, and have their rows trained."""
+
+import copy
+import os
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from accelerate.utils import is_peft_model
+from datasets import Dataset
+from torch import nn
+from transformers import AutoConfig, PreTrainedModel, TrainingArguments
+
+from trl.trainer.utils import maybe_gather_lm_head_ctx
+
+from ..common.escaping import warn
+from ..data.example import TEXT_COLUMNS
+from ..data.layouts.reader import Reader
+from ..data.layouts.storage import Data, is_readable, may_hold
+from ..data.media.scanning import undecoded
+from ..data.task import Task
+from ..tokens.render import ProcessingClass, Renderer
+from ..tokens.screen import encode_rows
+
+
+_SAMPLE = 256  # rows
+_TWINS = 0.999  # the cosine from which two rows point the same way
+_SKETCH = 64  # the columns on which rows are compared first
+
+
+def add_special_tokens(
+    model: PreTrainedModel, processing_class: ProcessingClass, tokens: list[str] | None
+) -> list[int]:
+    """Add the tokens that the vocabulary lacks, and return their ids."""
+    tokenizer = getattr(processing_class, "tokenizer", processing_class)
+    lacking = [token for token in dict.fromkeys(tokens) if token not in tokenizer.get_vocab()] if tokens else []
+    tokenizer.add_tokens(list(tokens or ()), special_tokens=True)
+    if lacking and len(tokenizer) > model.config.get_text_config().vocab_size:
+        if not isinstance(model.get_input_embeddings(), nn.Embedding):
+            raise ValueError(f"{lacking} cannot be added while an adapter is on the embedding. Run `trl merge` first.")
+        model.resize_token_embeddings(len(tokenizer))
+    return tokenizer.convert_tokens_to_ids(lacking)
+
+
+def _dead_rows(layer: Any, tokens: list[int]) -> set[int]:
+    """Those of `tokens` whose row is all but zero, or points the same way as another."""
+    weight = layer.weight.detach()
+    ids = torch.tensor([token for token in tokens if token < len(weight)], dtype=torch.long, device=weight.device)
+    norms = torch.linalg.vector_norm(weight, dim=1).float()
+    dead = set(ids[norms[ids] < 1e-3 * norms.median()].tolist())
+    sketch = F.normalize(weight[:, :_SKETCH].float(), dim=1)
+    for chunk in ids.split(256):
+        nearness = (sketch[chunk] @ sketch.T).scatter_(1, chunk[:, None], 0)
+        cosines = F.cosine_similarity(weight[chunk].float(), weight[nearness.argmax(1)].float(), eps=1e-20)
+        dead.update(chunk[cosines >= _TWINS].tolist())
+    return dead
+
+
+def _sampled_tokens(dataset: Data, reader: Reader, renderer: Renderer) -> tuple[set[int], set[int]]:
+    """The tokens of a sample of rows, and those among them that are trained."""
+    seen: set[int] = set()
+    trained: set[int] = set()
+    if isinstance(dataset, Dataset):
+        sample = dataset.select(np.unique(np.linspace(0, len(dataset) - 1, _SAMPLE).astype(int)).tolist())
+    else:  # a stream may not be readable twice
+        sample = dataset.take(1)
+    for row in undecoded(reader(undecoded(sample)).dataset).with_format(None):
+        if "input_ids" in row:
+            seen.update(row["input_ids"])
+            trained.update(row.get("labels", row["input_ids"]))
+            continue
+        task = Task.DPO if "chosen" in row and reader.task is Task.KTO else reader.task
+        for sequence in encode_rows([row], renderer, task, reader.text_field)[0].sequences:
+            seen.update(sequence.ids)
+            trained.update(np.array(sequence.ids)[sequence.trained].tolist())
+    return seen - set(renderer.media_ids), trained & seen - set(renderer.media_ids)
+
+
+def _unlearnable(model: PreTrainedModel, dataset: Data, reader: Reader, renderer: Renderer) -> set[int]:
+    layers = [model.get_input_embeddings(), model.get_output_embeddings()]
+    if not is_readable(dataset) or any(layer is None or layer.weight.is_meta for layer in layers):
+        return set()
+    if not layers[1].weight.is_floating_point():  # quantized
+        return set()
+    seen: set[int] = set()
+    trained: set[int] = set()
+    with suppress(ValueError):  # preparation names the row
+        seen, trained = _sampled_tokens(dataset, reader, renderer)
+    added = renderer.tokenizer.get_added_vocab()
+    with maybe_gather_lm_head_ctx(*(layer.weight for layer in layers if hasattr(layer.weight, "ds_id"))):
+        dead = set().union(*(_dead_rows(layer, [*seen, *added.values()]) for layer in layers))
+    # The sample may miss a rare one
+    rare = {text: token for text, token in added.items() if token in dead - seen - set(renderer.media_ids)}
+    columns = (*TEXT_COLUMNS, reader.text_field, *(getattr(dataset, "column_names", None) or ()))
+    if rare and isinstance(dataset, Dataset) and may_hold(dataset, set(columns), "|".join(map(_quoted, rare))):
+        trained |= {token for text, token in rare.items() if may_hold(dataset, set(columns), _quoted(text))}
+    return dead & (seen | trained) if dead & trained else set()
+
+
+def _quoted(text: str) -> str:
+    return f"\\Q{text}\\E"
+
+
+def _grown_rows(model: PreTrainedModel) -> range:
+    """The rows that the embedding has gained since it was loaded."""
+    size = model.config.get_text_config().vocab_size
+    with suppress(OSError, ValueError):
+        saved = AutoConfig.from_pretrained(
+            model.name_or_path,
+            revision=getattr(model, "base_revision", None),
+            local_files_only=True,
+            trust_remote_code=False,
+        )
+        return range(saved.get_text_config().vocab_size, size)
+    return range(0)
+
+
+def _trained_rows(layer: nn.Module) -> set[int]:
+    return {
+        token
+        for tokens in getattr(layer._modules.get("token_adapter"), "token_indices", {}).values()
+        for token in tokens
+    }
+
+
+def _with_rows(model: PreTrainedModel, config: Any, tokens: list[int], is_sharded: bool) -> Any:
+    """Return `config`, or a copy that trains `tokens` in each of the two layers that it does not train already."""
+    model = model.get_base_model() if is_peft_model(model) else model
+    paths = {module: path for path, module in model.named_modules()}
+    layers = [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None]
+    names = [paths[layer].rpartition(".")[2] for layer in layers]
+    is_whole = [
+        name in (config.modules_to_save or ()) or "modules_to_save" in layer._modules
+        for name, layer in zip(names, layers, strict=True)
+    ]
+    is_tied = len(layers) == 2 and model.config.get_text_config().tie_word_embeddings
+    config = copy.deepcopy(config)
+    has_lora = not isinstance(config.target_modules, str) and names[0] in (config.target_modules or ())
+    if has_lora:
+        raise ValueError(
+            f"Some tokens' rows have to be trained, which does not go with a LoRA on `{names[0]}`. Move it from "
+            "`target_modules` to `modules_to_save`."
+        )
+    if is_sharded or any(is_whole):
+        config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), *names]))
+        config.trainable_token_indices = None
+        return config
+    given = config.trainable_token_indices or {}
+    given = (
+        {key.rpartition(".")[2]: value for key, value in given.items()}
+        if isinstance(given, dict)
+        else {names[0]: given}
+    )
+    for name in names[:1] if is_tied else names:
+        given[name] = sorted({*given.get(name, ()), *tokens})
+    config.trainable_token_indices = given
+    return config
+
+
+def _has_zero3(args: TrainingArguments) -> bool:
+    return args.deepspeed_plugin is not None and args.deepspeed_plugin.zero_stage == 3
+
+
+def train_new_tokens(
+    task: str,
+    model: PreTrainedModel,
+    peft_config: Any,
+    dataset: Data,
+    processing_class: ProcessingClass,
+    args: TrainingArguments,
+    added: list[int],
+) -> Any:
+    """Return a `peft_config` that also trains the rows of the tokens that are new, or that the model never learnt."""
+    if not hasattr(peft_config, "peft_type") and not is_peft_model(model):
+        return peft_config
+    renderer = Renderer(processing_class)
+    reader = replace(Reader.of(task, args, processing_class), num_proc=None)  # it reads only a sample
+    embedding = model.get_input_embeddings()
+    tokens = {*added, *_unlearnable(model, dataset, reader, renderer)}
+    if "modules_to_save" not in embedding._modules:
+        tokens |= set(_grown_rows(model)) - _trained_rows(embedding)
+    if not tokens:
+        return peft_config
+    names = renderer.tokenizer.convert_ids_to_tokens(
+        [token for token in sorted(tokens) if token < len(renderer.tokenizer)]
+    )
+    named = ", ".join(names[:8]) + (f" and {len(tokens) - 8:,} more" if len(tokens) > 8 else "")
+    if not hasattr(peft_config, "trainable_token_indices"):
+        if "modules_to_save" not in embedding._modules and tokens - _trained_rows(embedding):
+            warn(f"The model has never learnt {named}, and this adapter cannot. Give a new LoRA (--use_peft).")
+        return peft_config
+    is_sharded = bool(args.fsdp) or os.environ.get("ACCELERATE_USE_FSDP") == "true" or _has_zero3(args)
+    what = (
+        "the whole embedding and head, whose shards cannot be told apart by row,"
+        if is_sharded
+        else "their embedding rows"
+    )
+    warn(f"The model has never learnt {named}, so {what} are trained beside the LoRA.")
+    return _with_rows(model, peft_config, sorted(tokens), is_sharded)

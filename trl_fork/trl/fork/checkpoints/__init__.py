@@ -1,0 +1,1 @@
+"""Save, stop and resume a run."""

@@ -1,0 +1,1 @@
+"""Say what is wrong with the labels, or with a run."""

@@ -1,0 +1,1 @@
+"""Show and check the labels that `SFTTrainer` really trains on."""

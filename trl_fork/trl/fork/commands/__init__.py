@@ -1,0 +1,1 @@
+"""The `trl` commands and their options."""

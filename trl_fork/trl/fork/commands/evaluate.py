@@ -1,0 +1,122 @@
+"""`trl evaluate`: score a saved model or adapter on answers, pairs or prompts."""
+
+import math
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trl.scripts.utils import DatasetMixtureConfig
+
+from ..common.escaping import escape
+from ..data.example import digest
+from ..data.files.loader import is_data_file
+from ..data.task import Task
+from ..evaluation import measures
+from ..evaluation.candidate import Candidate, is_reward_model
+from ..evaluation.files import holds_results, read_results, write_results
+from ..evaluation.metrics import resolve_metrics
+from ..evaluation.results import Result, add_scores, compare, summary_of
+from ..evaluation.rows import EvalRows, has_answer, refuse_some_answers, without_bad_answers
+from .file_arguments import fits_task
+from .inference import InferenceArguments, Job, option, run_command
+
+
+@dataclass
+class EvaluateArguments(InferenceArguments):
+    output_dir: str | None = option(None, "Gets metrics.json, and rows.jsonl with a line for each row.")
+    baseline: str | None = option(None, "Another model to compare with, or the --output_dir of its evaluation.")
+    generation_metrics: list[str] | None = option(None, "As in `trl sft`. By default exact_match.")
+    skip_loss: bool = option(False, "Only generate, which halves the time.")
+
+
+def _rows(job: Job) -> EvalRows:
+    options = job.options
+    if options.dataset_eval_file and not job.mixture.datasets:  # the rows to train on are of no use here
+        options.dataset_name, options.dataset_eval_file = options.dataset_eval_file, None
+        options.max_rows = options.skip_rows = options.stratify_by = None
+    if options.dataset_name and not is_data_file(options.dataset_name) and job.mixture.test_split_size is None:
+        options.dataset_train_split = options.dataset_test_split
+    if job.functions or options.reward_model_path:
+        return job.rows(Task.GRPO, held_out=True)
+    fitting = (task for task in (Task.DPO, Task.SFT, Task.GRPO) if fits_task(task, options, job.args, job.mixture))
+    rows = job.rows(next(fitting, Task.SFT), held_out=True)
+    is_chat = rows.task is Task.SFT and all(row.get("messages") for row in rows.read)
+    if is_chat or rows.task is Task.GRPO:
+        refuse_some_answers(rows)
+    if is_chat and not has_answer(rows.read[0]):
+        return job.rows(Task.GRPO, held_out=True)
+    return without_bad_answers(rows) if rows.task is Task.SFT else rows
+
+
+def _measure(job: Job, path: str, rows: EvalRows, reward_model: Candidate | None, with_loss: bool) -> Result:
+    candidate = job.load(path, rows)
+    if rows.task is Task.DPO:
+        measured = measures.on_pairs(candidate, rows)
+    elif rows.task is Task.SFT:
+        measured = measures.on_answers(candidate, rows, with_loss)
+    else:
+        measured = measures.on_prompts(candidate, rows, job.functions, reward_model)
+    vocabulary = digest(candidate.renderer.tokenizer.get_vocab()).hex()
+    return Result(path, measured, vocabulary, not candidate.is_reward_model)
+
+
+def _span(ends: dict[str, float], sign: str = "") -> str:
+    return "too few rows" if math.isnan(ends["low"]) else f"{ends['low']:{sign}.3f} to {ends['high']:{sign}.3f}"
+
+
+def _table(summary: dict[str, Any]) -> str:
+    compared = ["baseline", "difference", "95% interval"] if "baseline" in summary else []
+    lines = [["metric", "model", "95% interval", *compared]]
+    for name, value in summary["metrics"].items():
+        lines.append([escape(name), f"{value:.3f}", _span(summary["intervals"][name])])
+        if gap := summary.get("difference", {}).get(name):
+            lines[-1] += [f"{summary['baseline']['metrics'][name]:.3f}", f"{gap['value']:+.3f}", _span(gap, "+")]
+            lines[-1] += [] if gap["low"] > 0 or gap["high"] < 0 else ["(may be noise)"]
+    widths = [max(len(line[at]) for line in lines if at < len(line)) for at in range(max(map(len, lines)))]
+    cells = [
+        [cell.rjust(widths[at]) if at else cell.ljust(widths[0]) for at, cell in enumerate(line)] for line in lines
+    ]
+    return "\n".join(map("  ".join, cells))
+
+
+def evaluate(options: EvaluateArguments, mixture: DatasetMixtureConfig) -> str:
+    if options.output_dir is None:
+        raise ValueError("Give --output_dir, a folder for the scores.")
+    folder = Path(options.output_dir)
+    job = Job(options, mixture, folder, ".progress")
+    metrics = resolve_metrics(options.generation_metrics)
+    rows = _rows(job)
+    run = {
+        "dataset": options.dataset_name,
+        "rows": len(rows),
+        "data": rows.digest(options.dataset_text_field),
+        "generation_kwargs": job.args.generation_kwargs,
+    }
+    saved = [read_results(path, run) for path in filter(None, [options.baseline]) if holds_results(path)]
+    paths = list(filter(None, [options.model_name_or_path, None if saved else options.baseline]))
+    if [path for path in paths if is_reward_model(path)] and rows.task is not Task.DPO:
+        raise ValueError("A reward model is evaluated on pairs. To score generations, give it as --reward_model_path.")
+
+    reward_model = job.reward_model(rows)
+    results = [_measure(job, path, rows, reward_model, not options.skip_loss) for path in paths] + saved
+    if not job.args.should_save:
+        return ""
+    for result in results:
+        add_scores(result, rows, metrics)
+    result, baseline = results[0], results[1] if len(results) > 1 else None
+    comparison = {}
+    if baseline is not None:
+        comparison = {"difference": compare(result, baseline, rows), "baseline": summary_of(baseline)}
+    summary = summary_of(result) | run | {"vocabulary": result.vocabulary, "is_policy": result.is_policy} | comparison
+    write_results(folder, summary, rows, result, baseline)
+    job.journal.discard()
+    return f"{len(rows):,} rows\n{_table(summary)}"
+
+
+def main(argv: list[str]) -> int:
+    return run_command("evaluate", EvaluateArguments, evaluate, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

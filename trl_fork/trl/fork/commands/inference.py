@@ -1,0 +1,144 @@
+"""What `trl evaluate` and `trl generate` share: their options, their launch, and the way to their rows and models."""
+
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from torch.distributed import run as torchrun
+
+from trl.cli.commands import get_commands
+from trl.cli.commands.training import TrainingCommand
+from trl.scripts.utils import DatasetMixtureConfig
+from trl.trainer.sft_config import SFTConfig
+
+from ..common.escaping import escape
+from ..data.layouts.reader import Reader
+from ..data.sources.additions import with_rows_as_given
+from ..data.task import Task
+from ..evaluation.candidate import Candidate, is_reward_model
+from ..evaluation.journal import Journal
+from ..evaluation.rows import EvalRows, read_rows
+from .file_arguments import FileParser, FileScriptArguments, load_rows
+from .functions import load_reward_function
+from .slips import refuse_unknown
+
+
+def option(default: Any, text: str, **metadata: Any) -> Any:
+    return field(default=default, metadata={"help": text, **metadata})
+
+
+@dataclass
+class InferenceArguments(FileScriptArguments):
+    model_name_or_path: str | None = option(None, "A model, or an adapter.")
+    dataset_columns: dict[str, Any] | str | None = option(None, "As in `trl sft`.")
+    dataset_text_field: str = option("text", "As in `trl sft`.")
+    max_samples: int | None = option(None, "Take only the first rows. For a sample, use --max_rows.")
+    generation_kwargs: dict[str, Any] | str | None = option(None, "Options of `GenerationConfig`, as JSON.")
+    reward_funcs: list[str] | None = option(None, "As in `trl grpo`: functions, or metrics such as exact_match.")
+    reward_model_path: str | None = option(None, "A reward model to score the generations with.")
+    per_device_eval_batch_size: int = option(8, "The number of sequences in a batch.")
+    prefix_sharing: bool = option(True, "Compute each shared prefix once, if that is exact for the model.")
+    max_tokens_per_pass: int | None = option(None, "Run a batch in parts of at most this many tokens.")
+    seed: int = option(42, "The seed of sampling and, unless --data_seed is given, of the choice of rows.")
+    data_seed: int | None = option(None, "The seed of --max_rows and --test_split_size.")
+    dtype: str | None = option(
+        None,
+        "By default the saved one on a GPU, and float32 on a CPU.",
+        choices=["auto", "float32", "bfloat16", "float16"],
+    )
+    trust_remote_code: bool = option(False, "Run a model's own code.")
+    nproc_per_node: int = option(1, "The number of processes, each with its own copy of the model.")
+
+
+class Job:
+    """One run of either command. It loads no weights until it is asked for a model."""
+
+    def __init__(
+        self, options: InferenceArguments, mixture: DatasetMixtureConfig, folder: Path, progress: str
+    ) -> None:
+        if options.model_name_or_path is None:
+            raise ValueError("There is no model. Give --model_name_or_path.")
+        if min(options.per_device_eval_batch_size, 1 if options.max_samples is None else options.max_samples) < 1:
+            raise ValueError("--max_samples and --per_device_eval_batch_size must be at least 1.")
+        if options.reward_model_path and not is_reward_model(options.reward_model_path):
+            raise ValueError(f"{options.reward_model_path} is not a reward model. Give the output of `trl reward`.")
+        self.options, self.mixture, self.journal = options, mixture, Journal(folder / progress)
+        self.functions = list(map(load_reward_function, options.reward_funcs or ()))
+        shared = {item.name for item in fields(InferenceArguments)} & {
+            item.name for item in fields(SFTConfig) if item.init
+        }
+        self.args = SFTConfig(
+            output_dir=str(folder),
+            use_cpu=not torch.accelerator.is_available(),
+            bf16=False,
+            report_to="none",
+            **{name: getattr(options, name) for name in shared},
+        )
+
+    def rows(self, task: Task, held_out: bool) -> EvalRows:
+        """Return the rows that a training command would train on or, with `held_out`, those that it would evaluate on."""
+        options, args = self.options, self.args
+        train, test = load_rows(options, args, task, self.mixture, [with_rows_as_given])
+        chosen = test if held_out and test is not None else train
+        reader = replace(Reader.of(task, args), joins_text=True)
+        file = options.dataset_eval_file if chosen is test else None
+        file = None if options.dataset_transform else file or options.dataset_name
+        datasets = list(chosen.values()) if isinstance(chosen, dict) else [chosen]
+        if options.max_samples is not None:
+            datasets = [
+                dataset.take(min(options.max_samples, getattr(dataset, "num_rows", options.max_samples)))
+                for dataset in datasets
+            ]
+        return read_rows(datasets, reader, file, options.dataset_encoding)
+
+    def load(self, path: str, rows: EvalRows) -> Candidate:
+        dtype = self.options.dtype or ("float32" if self.args.use_cpu else "auto")
+        return Candidate(path, self.args, dtype, self.journal, rows.has_media)
+
+    def reward_model(self, rows: EvalRows) -> Candidate | None:
+        path = self.options.reward_model_path
+        return self.load(path, rows) if path else None
+
+
+def _training_options() -> set[str]:
+    names = [command.name for command in get_commands() if isinstance(command, TrainingCommand)]
+    parsers = [importlib.import_module(f"trl.scripts.{name}").make_parser() for name in names]
+    return {flag for parser in parsers for flag in parser._option_string_actions}
+
+
+def _parse(name: str, kind: type, argv: list[str]) -> tuple[Any, DatasetMixtureConfig]:
+    """A --config file may be that of a training command, whose other keys are then passed over."""
+    groups: Any = (kind, DatasetMixtureConfig)
+    parser = FileParser(
+        groups, prog=f"trl {name}", description="Options may also come from a YAML file: --config FILE."
+    )
+    options, mixture, keys, flags = parser.parse_args_and_config(argv, True, separate_remaining_strings=True)
+    known = _training_options() if keys else set()
+    refuse_unknown(parser, [key for key in keys[::2] if key not in known])
+    refuse_unknown(parser, flags, takes_launcher_flags=False)
+    return options, mixture
+
+
+def run_command(name: str, kind: type, work: Callable[[Any, DatasetMixtureConfig], str], argv: list[str]) -> int:
+    """Parse `argv` into `kind`, run `work` on each process, and print what it returns. Return the exit code."""
+    try:
+        options, mixture = _parse(name, kind, argv)
+        if options.nproc_per_node > 1 and "RANK" not in os.environ:
+            launch = ["--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={options.nproc_per_node}"]
+            torchrun.main([*launch, "--module", f"{__package__}.{name}", *argv])
+            return 0
+        report = work(options, mixture)
+    except (ImportError, OSError, ValueError) as error:
+        sys.stderr.write("\n".join(map(escape, f"error: {error}".splitlines())) + "\n")
+        return 1
+    state = PartialState()
+    if state.is_main_process:
+        sys.stdout.write(report + "\n")
+    state.destroy_process_group()
+    return 0

@@ -1,0 +1,100 @@
+"""`trl merge`: write an adapter and its base as one ordinary model, for serving."""
+
+import argparse
+import gc
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from trl.trainer.utils import changes_base_weights, create_model_from_path
+
+from ..adapters.folders import is_adapter_folder
+from ..adapters.loading import load_adapter_folder
+from ..adapters.merging import merged, probe_logits, refuse_different
+from ..adapters.stages import saved_processor
+from ..adapters.stops import add_stop_token
+from ..common.escaping import escape
+
+
+def _dequantized(path: str, architecture: Any, **kwargs: Any) -> Any:
+    model = create_model_from_path(path, architecture, **kwargs)
+    if getattr(model, "hf_quantizer", None) is None:
+        return model
+    try:
+        return model.dequantize().float()
+    except NotImplementedError as error:
+        raise ValueError(
+            f"The base {path} is quantized in a way that cannot be undone. Name the unquantized model as "
+            "`base_model_name_or_path` in adapter_config.json."
+        ) from error
+
+
+def _save(model: Any, folder: Path, options: dict[str, Any]) -> None:
+    if (processor := saved_processor(model, **options)) is not None:
+        processor.save_pretrained(folder)
+        if model.can_generate():
+            add_stop_token(model, getattr(processor, "tokenizer", processor).eos_token_id)
+    model.save_pretrained(folder)
+
+
+def merge(folder: str, output_dir: str, dtype: str, trust_remote_code: bool, token: str | None = None) -> str:
+    """Return a line on how far the logits of what was written are from the adapter's."""
+    from peft import PeftConfig
+
+    options: dict[str, Any] = {"trust_remote_code": trust_remote_code, "token": token}
+    target = Path(output_dir).absolute()
+    if not is_adapter_folder(folder, token=token):
+        raise ValueError(f"{folder} holds no adapter. Give the --output_dir of a stage that ran with --use_peft.")
+    if any(target.glob("*")):
+        raise ValueError(f"{output_dir} is not empty. Give a new folder.")
+    config = PeftConfig.from_pretrained(folder, token=token)
+    if config.is_prompt_learning:
+        raise ValueError(f"{folder} holds virtual tokens, which cannot be merged into weights.")
+    base = transformers.AutoConfig.from_pretrained(config.base_model_name_or_path, revision=config.revision, **options)
+    saved_dtype = str(base.dtype or "float32").removeprefix("torch.")
+    dtype = saved_dtype if dtype == "auto" else dtype
+    # Nothing may be rounded before the sum is, so the base stays in half precision only if it is saved and written so
+    held_dtype = dtype if dtype == saved_dtype and not changes_base_weights(config) else "float32"
+    loading = options | {"device_map": None} | ({"num_labels": 1} if config.task_type == "SEQ_CLS" else {})
+    kind = transformers.AutoModelForSequenceClassification if config.task_type == "SEQ_CLS" else None
+    model = load_adapter_folder(folder, kind, _dequantized, dtype=held_dtype, **loading)
+    of_adapter = probe_logits(model)
+    model = merged(model, getattr(torch, dtype))
+    of_merged = probe_logits(model)
+    if dtype == "float32":
+        refuse_different(of_merged, of_adapter, "The merged model")
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent) as scratch:
+        written = Path(scratch, "model")
+        _save(model, written, options)
+        del model
+        gc.collect()  # or two models would be held at once
+        of_written = probe_logits(create_model_from_path(str(written), kind, dtype=dtype, **loading))
+        refuse_different(of_written, of_merged, "The saved model")
+        written.replace(target)
+    remedy = "" if dtype == "float32" else " That rounding can change a close prediction: --dtype float32 avoids it."
+    difference = (of_written - of_adapter).abs().max()
+    return f"As written, in {dtype}, its logits differ from the adapter's by up to {difference:.2g}.{remedy}"
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="trl merge", description=__doc__)
+    parser.add_argument("--model_name_or_path", required=True, help="The adapter's folder.")
+    parser.add_argument("--output_dir", required=True, help="A new folder for the model and its tokenizer.")
+    dtypes = ["auto", "float32", "bfloat16", "float16"]
+    parser.add_argument("--dtype", choices=dtypes, default="auto", help="By default, that of the base.")
+    parser.add_argument("--trust_remote_code", action="store_true", help="Run the base's own modeling code.")
+    parser.add_argument("--token", "--hub_token", help="For a gated or private base. By default, that of your login.")
+    args = parser.parse_args(argv)
+    try:
+        comparison = merge(args.model_name_or_path, args.output_dir, args.dtype, args.trust_remote_code, args.token)
+    except (OSError, ValueError) as error:
+        sys.stderr.write(escape(f"error: {error}") + "\n")
+        return 1
+    sys.stdout.write(escape(f"Wrote the merged model to {args.output_dir}. {comparison}") + "\n")
+    return 0

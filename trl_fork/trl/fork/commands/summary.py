@@ -1,0 +1,130 @@
+"""Say what a training command is about to train, and what came of it."""
+
+import json
+import os
+import shlex
+import sys
+from dataclasses import fields
+from typing import Any
+
+from accelerate.utils import is_peft_model
+from transformers import Trainer
+
+from trl.scripts.utils import DatasetMixtureConfig
+
+from ..checkpoints.launch import COMMAND
+from ..checks.labels.reading import file_findings, reading_findings, stored_verdicts
+from ..checks.labels.report import Finding
+from ..common.escaping import escape
+from .file_arguments import FileScriptArguments
+
+
+# The ends of the names of the metrics that people decide by. A generation metric may have any name.
+_SHOWN = ("loss", "accuracy", "accuracies", "margin", "margins", "reward", "scores", "kl", "limit_share")
+
+
+def _sizes(model: Any) -> tuple[int, int]:
+    """The numbers of trainable parameters and of all, also of a model that is quantized or sharded."""
+    if is_peft_model(model):
+        return model.get_nb_trainable_parameters()
+    sizes = [(getattr(weight, "ds_numel", weight.numel()), weight.requires_grad) for weight in model.parameters()]
+    return sum(size for size, is_trained in sizes if is_trained), sum(size for size, _ in sizes)
+
+
+def announce(trainer: Trainer) -> None:
+    trainable, total = _sizes(getattr(trainer, "policy_model", trainer.model))
+    trainer.accelerator.print(f"Training {trainable:,} of {total:,} parameters ({trainable / total:.2%}).", flush=True)
+
+
+def _metric_lines(trainer: Trainer) -> list[str]:
+    asked = [name.rpartition(".")[2] for name in getattr(trainer.args, "generation_metrics", None) or ()]
+    values: dict[str, dict[int, float]] = {}
+    for entry in trainer.state.log_history:
+        for name in (name for name in entry if name.startswith("eval_") and name.endswith((*_SHOWN, *asked))):
+            values.setdefault(name, {})[entry["step"]] = entry[name]
+    if not values:
+        return ["Nothing was evaluated. To hold out some rows for that, add --test_split_size."]
+    width = max(map(len, values))
+    lines = ["Held-out metrics, at the first and the last evaluation:"]
+    for name, by_step in values.items():
+        ends = [f"{by_step[step]:.4g} at step {step}" for step in sorted({min(by_step), max(by_step)})]
+        lines.append(f"  {name:{width}}  {', '.join(ends)}")
+    return lines
+
+
+def _findings(trainer: Trainer) -> list[Finding]:
+    findings = file_findings(trainer.train_dataset, "train", trainer.args)
+    rows, labels = getattr(trainer, "_trl_rows", None), getattr(trainer, "_trl_labels", None)
+    for prepared in rows.preparations if rows else ():
+        findings += reading_findings(prepared, stored_verdicts(prepared.whole), prepared.name, trainer.args)
+    findings += labels.findings.items if labels else []
+    findings += trainer.run_findings
+    return [finding for finding in findings if not finding.accepted]
+
+
+def _findings_line(trainer: Trainer) -> str:
+    if trainer.args.check_dataset_labels is False:
+        return "The checks were turned off."
+    codes = dict.fromkeys(finding.code for finding in _findings(trainer))
+    return f"Findings, which the warnings above explain: {', '.join(codes)}." if codes else "No findings."
+
+
+def _data_flags(script_args: FileScriptArguments, args: Any, mixture: DatasetMixtureConfig) -> dict[str, Any]:
+    """The options that give `trl evaluate` the rows that this run evaluated on."""
+    flags = {
+        item.name: getattr(script_args, item.name, item.default)
+        for item in fields(FileScriptArguments)
+        if getattr(script_args, item.name, item.default) != item.default and item.name != "ignore_bias_buffers"
+    }
+    words = shlex.split(os.environ[COMMAND]) if COMMAND in os.environ else sys.argv
+    if mixture.datasets and "--config" in words:
+        flags["config"] = words[words.index("--config") + 1]
+    elif mixture.datasets:
+        flags["dataset_name"] = [entry.path for entry in mixture.datasets]
+    seed = args.seed if args.data_seed is None else args.data_seed
+    text_field = getattr(args, "dataset_text_field", "text")
+    flags |= {
+        "dataset_columns": args.dataset_columns,
+        "dataset_text_field": text_field if text_field != "text" else None,
+    }
+    size = mixture.test_split_size
+    return flags | {
+        "test_split_size": int(size) if size and size >= 1 else size,
+        "data_seed": seed if seed != 42 else None,
+    }
+
+
+def _words(name: str, value: Any) -> list[str]:
+    if isinstance(value, dict):
+        return [f"--{name}", json.dumps(value, ensure_ascii=False)]
+    values = value if isinstance(value, list) else [] if value is True else [value]
+    return [f"--{name}", *map(str, values)]
+
+
+def _comparison(
+    trainer: Trainer, script_args: FileScriptArguments, start: str, mixture: DatasetMixtureConfig
+) -> list[str]:
+    args = trainer.args
+    flags: dict[str, Any] = {"model_name_or_path": args.output_dir, "baseline": start}
+    if trainer._name == "Reward":  # it started with no head, so there is nothing to compare with
+        del flags["baseline"]
+    flags |= _data_flags(script_args, args, mixture)
+    flags["reward_funcs"] = getattr(script_args, "reward_funcs", None)
+    flags["reward_model_path"] = getattr(
+        script_args, "reward_model_name_or_path", getattr(args, "reward_model_path", None)
+    )
+    if length := getattr(args, "max_completion_length", getattr(args, "response_length", None)):
+        flags["generation_kwargs"] = {"max_new_tokens": length}
+    elif getattr(args, "predict_with_generate", False):
+        flags |= {"generation_kwargs": args.generation_kwargs, "generation_metrics": list(args.generation_metrics)}
+    flags["output_dir"] = os.path.join(args.output_dir, "scores")
+    words = [word for name, value in flags.items() if value is not None for word in _words(name, value)]
+    purpose = "To compare it with its start" if "baseline" in flags else "To score it"
+    rows = "" if trainer.eval_dataset is not None else " (on rows that it was not trained on, if you have any)"
+    return [f"{purpose}{rows}:", f"  {shlex.join(['trl', 'evaluate', *words])}"]
+
+
+def sum_up(trainer: Trainer, script_args: FileScriptArguments, start: str, mixture: DatasetMixtureConfig) -> None:
+    """`start` is the model that the run began with."""
+    lines = ["", *_metric_lines(trainer), _findings_line(trainer), *_comparison(trainer, script_args, start, mixture)]
+    trainer.accelerator.print("\n".join(map(escape, lines)))

@@ -1,0 +1,1 @@
+"""Compute each shared token once, in passes that fit in memory."""

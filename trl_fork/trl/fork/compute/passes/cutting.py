@@ -1,0 +1,123 @@
+"""Cut sequences into passes, each of which computes a limited number of tokens."""
+
+from bisect import bisect
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import nn
+
+from ...data.media.ownership import Item
+from ..sharing.host import original
+from ..sharing.layout import common_length
+from ..sharing.media import CannotPack
+from ..sharing.planning import Packer, packable
+from ..sharing.support import sharing_of
+
+
+# A head reads the last hidden states in the padded shape. This many of them for a token are about what a layer keeps.
+_MOST_PADDING = 32
+
+
+@dataclass
+class Pass:
+    """The sequences that have the numbers `rows`. `size` is the number of tokens that the model computes for them."""
+
+    rows: list[int] = field(default_factory=list)
+    size: int = 0
+    longest: int = 0
+    sorted_keys: list[np.ndarray] = field(default_factory=list)
+    is_one_unit: bool = True
+
+
+def _pixels_hash(item: Item, inputs: Mapping[str, Any]) -> int:
+    digest = xxhash.xxh3_64()
+    for name, part in item.parts.items():
+        pixels = torch.as_tensor(original(inputs[name]))[part]
+        digest.update(pixels.cpu().contiguous().view(torch.uint8).numpy().data)
+    return digest.intdigest() // 2
+
+
+def _shared_keys(inputs: Mapping[str, Any], packer: Packer) -> list[np.ndarray]:
+    sequences = packer.read(packable(inputs))
+    ids = sequences.per_token["input_ids"]
+    positions = sequences.per_token["position_ids"].reshape(-1, *ids.shape)[0]
+    keys = np.stack([ids, positions], axis=-1)
+    for item in sequences.items:
+        keys[item.row, item.columns[0], 1] = _pixels_hash(item, inputs)
+    return [keys[row, span] for row, span in enumerate(sequences.spans)]
+
+
+def _padded_keys(inputs: Mapping[str, Any]) -> list[np.ndarray]:
+    ids = original(inputs["input_ids"]).cpu().numpy()
+    mask = original(inputs["attention_mask"]).bool().cpu().numpy()
+    ends = mask.shape[1] - mask[:, ::-1].argmax(1)
+    return [row[:end, None] for row, end in zip(ids, ends, strict=True)]
+
+
+@dataclass
+class Cutter:
+    """
+    Args:
+        keys (`list[np.ndarray]`):
+            For each sequence, a row for each token, which starts with its id.
+        shares (`bool`):
+            Whether the model computes equal prefixes once. Otherwise it computes a pass's padded shape.
+    """
+
+    keys: list[np.ndarray]
+    shares: bool
+
+    @classmethod
+    def of(cls, batches: list[Mapping[str, Any]], model: nn.Module) -> "Cutter":
+        """Measure the rows of several model inputs, and number them across all of those."""
+        if (sharing := sharing_of(model)) is not None:
+            try:
+                return cls([key for inputs in batches for key in _shared_keys(inputs, sharing.packer)], True)
+            except CannotPack:
+                pass
+        return cls([key for inputs in batches for key in _padded_keys(inputs)], False)
+
+    def _new_tokens(self, key: np.ndarray, sorted_keys: list[np.ndarray]) -> int:
+        """Insert `key`, and count its tokens past the prefix that it shares. Its neighbours share the longest."""
+        place = bisect(sorted_keys, key.tobytes(), key=np.ndarray.tobytes)
+        neighbours = sorted_keys[max(place - 1, 0) : place + 1]
+        sorted_keys.insert(place, key)
+        return len(key) - max((common_length(key, other) for other in neighbours), default=0)
+
+    def joined(self, start: Pass, unit: list[int]) -> Pass:
+        rows, sorted_keys = start.rows + unit, start.sorted_keys.copy()
+        longest = max(start.longest, *(len(self.keys[row]) for row in unit))
+        if self.shares:
+            size = start.size + sum(self._new_tokens(self.keys[row], sorted_keys) for row in unit)
+        else:
+            size = len(rows) * longest
+        return Pass(rows, size, longest, sorted_keys, is_one_unit=not start.rows)
+
+    def _place(self, unit: list[int]) -> bytes | int:
+        return self.keys[unit[0]].tobytes() if self.shares else max(len(self.keys[row]) for row in unit)
+
+    def cut(self, units: list[list[int]], budget: int) -> list[Pass]:
+        """
+        Group the rows into passes.
+
+        The rows of a unit stay together, and a unit that is over the budget is alone. The largest pass is first.
+        """
+        full: list[Pass] = []
+        current = Pass()
+        for unit in sorted(units, key=self._place):
+            joined = self.joined(current, unit)
+            if joined.size <= budget and len(joined.rows) * joined.longest <= _MOST_PADDING * budget:
+                current = joined
+            elif (alone := self.joined(Pass(), unit)).size > budget:
+                full.append(alone)
+            else:
+                full.append(current)
+                current = alone
+        return sorted((item for item in [*full, current] if item.rows), key=lambda item: -item.size)
+
+    def token_ids(self, rows: list[int]) -> list[list[int]]:
+        return [self.keys[row][:, 0].tolist() for row in rows]

@@ -1,0 +1,230 @@
+"""Score and generate in parts: within the budget, and in smaller parts after memory has run out."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from accelerate.utils import gather_object
+from accelerate.utils.memory import clear_device_cache
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers import GenerationConfig, PreTrainedModel, Trainer
+
+from ...common.escaping import warn
+from ...common.isolation import swapped
+from ..sharing.decoding import shared_generation
+from ..sharing.host import moved
+from ..sharing.parts import plain
+from .budget import Budget, is_out_of_memory
+from .calls import Call, CallRows, CannotSplit
+from .processes import Processes
+
+
+# Generation keeps only keys and values, so a token costs about a quarter of a layer's share of what training keeps
+_LAYERS_FOR_A_BUDGET = 4
+
+
+class _DrawsOfWholeBatch(TorchFunctionMode):
+    """Give some rows the random numbers that they would get in their whole batch of `size` rows."""
+
+    def __init__(self, rows: list[int], size: int) -> None:
+        super().__init__()
+        self.rows, self.size = rows, size
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not torch.multinomial or len(args[0]) != len(self.rows):
+            return function(*args, **kwargs or {})
+        whole = args[0].new_ones(self.size, args[0].size(1))
+        whole[self.rows] = args[0]
+        return function(whole, *args[1:], **kwargs or {})[self.rows]
+
+
+class _RandomState:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.state = torch.get_rng_state() if device.type == "cpu" else self._module.get_rng_state(device)
+
+    @property
+    def _module(self) -> Any:
+        return torch.get_device_module(self.device)
+
+    def restore(self) -> None:
+        if self.device.type == "cpu":
+            torch.set_rng_state(self.state)
+        else:
+            self._module.set_rng_state(self.state, self.device)
+
+
+def _rows_of(inputs: dict[str, Any], model: nn.Module) -> CallRows | None:
+    with suppress(CannotSplit):
+        return CallRows([Call(inputs)], model)
+    return None
+
+
+@dataclass
+class Inference:
+    """
+    Args:
+        in_lockstep (`bool`):
+            Whether the weights are sharded. All processes then run as many parts, and none can run one again.
+    """
+
+    budget: Budget
+    in_lockstep: bool = False
+    _has_warned = False
+    _is_in_part = False
+
+    def all_can_split(self, can_split: bool) -> bool:
+        return all(gather_object([can_split])) if self.in_lockstep else can_split
+
+    def _in_step(self, parts: list[list[int]]) -> list[list[int]]:
+        """Add empty parts, to have as many as any other process."""
+        most = max(gather_object([len(parts)])) if self.in_lockstep else 0
+        return parts + [[]] * (most - len(parts))
+
+    def _give_way(self, error: RuntimeError, rows: int, length: int) -> None:
+        """Raise `error`, unless it is a lack of memory that smaller parts may mend."""
+        if not is_out_of_memory(error):
+            raise error
+        if self.in_lockstep:
+            error.add_note("With sharded weights, a batch cannot be run again. Set or lower `max_tokens_per_pass`.")
+        elif rows == 1:
+            error.add_note(f"A row of {length:,} tokens does not fit even alone and without gradients. Shorten it.")
+        if rows == 1 or self.in_lockstep:
+            raise error
+        if not self._has_warned:
+            warn(
+                "Memory ran out without gradients, so such batches now run in smaller parts. The results are the same."
+            )
+        self._has_warned = True
+
+    def score(self, rows: CallRows, numbers: list[int], forward: Callable[..., Any], device: torch.device) -> Any:
+        """Run the rows `numbers`, and give their calls the outputs. Return the outputs of the last part."""
+        outputs, left = None, set(numbers)
+        while True:
+            passes = rows.cutter.cut([[number] for number in sorted(left)], self.budget.scoring or 2**62)
+            for number, part in enumerate(self._in_step([item.rows for item in passes])):
+                try:
+                    with torch.no_grad(), swapped(self, _is_in_part=True):
+                        outputs = forward(**moved(rows.batch(part or [0]), device))
+                except RuntimeError as error:
+                    self._give_way(error, len(part), max((len(rows.cutter.keys[row]) for row in part), default=0))
+                    self.budget.scoring = max(passes[number].size // 2, 1)
+                    break
+                rows.fill(part, outputs)
+                left -= set(part)
+            else:
+                return outputs
+            clear_device_cache(garbage_collection=True)
+
+    def _forward(self, model: PreTrainedModel, forward: Callable[..., Any], *args: Any, **inputs: Any) -> Any:
+        is_scoring = inputs.get("fused_lm_head") or "SequenceClassification" in type(model).__name__
+        if args or not is_scoring or torch.is_grad_enabled() or self._is_in_part:
+            return forward(*args, **inputs)
+        if self.budget.scoring is None:
+            try:
+                return forward(**inputs)
+            except RuntimeError as error:
+                rows = _rows_of(inputs, model) if is_out_of_memory(error) else None
+                if rows is None:
+                    raise
+                self._give_way(error, len(rows), inputs["input_ids"].size(1))
+                self.budget.scoring = max(inputs["input_ids"].numel() // 2, 1)
+            clear_device_cache(garbage_collection=True)
+        rows = _rows_of(inputs, model)
+        if not self.all_can_split(rows is not None) or rows is None:
+            return forward(**inputs)
+        last = self.score(rows, list(range(len(rows))), forward, inputs["input_ids"].device)
+        outputs = {name: value for name, value in rows.rows[0][0].outputs.items() if name in last}
+        if "log_probs" in outputs:
+            outputs["loss"] = -outputs["log_probs"].sum() / outputs["label_mask"].sum().clamp(min=1)
+        return type(last)(**outputs)
+
+    @contextmanager
+    def scoring(self, *models: Any) -> Iterator[None]:
+        """Split the calls in which `models` score rows without gradients, whoever makes them."""
+        # An adapter that adds virtual tokens hands its base model embeddings, and those calls are not split
+        inner = dict.fromkeys(plain(model) for model in models if isinstance(model, nn.Module))
+        with ExitStack() as stack:
+            for model in (model for model in inner if isinstance(model, PreTrainedModel)):
+                forward = functools.wraps(model.forward)(functools.partial(self._forward, model, model.forward))
+                stack.enter_context(swapped(model, forward=forward))
+            yield
+
+    def _generation_parts(self, rows: CallRows, model: PreTrainedModel, length: int) -> list[list[int]]:
+        """`length` is the most tokens that a row will have."""
+        layers = model.config.get_text_config().num_hidden_layers
+        prefill = self.budget.scoring and self.budget.scoring * max(layers // _LAYERS_FOR_A_BUDGET, 1)
+        most = len(rows) if self.budget.cached is None else max(self.budget.cached // length, 1)
+        passes = rows.cutter.cut([[number] for number in range(len(rows))], prefill or 2**62)
+        return [item.rows[start : start + most] for item in passes for start in range(0, len(item.rows), most)]
+
+    def _generate_parts(
+        self, rows: CallRows, parts: list[list[int]], run: Callable[..., Tensor], pad_id: int, device: torch.device
+    ) -> Tensor:
+        """
+        Generate for a batch in parts.
+
+        Each part starts from the same random state, and the one that runs longest leaves its state behind.
+        """
+        start = end = _RandomState(device)
+        sequences: dict[int, Tensor] = {}
+        width = 0
+        for part in parts:
+            start.restore()
+            with _DrawsOfWholeBatch(part, len(rows)):
+                output = run(**moved(rows.batch(part or [0]), device))
+            sequences |= dict(zip(part, output, strict=False))
+            if part and output.size(1) > width:
+                width, end = output.size(1), _RandomState(device)
+        end.restore()
+        return torch.stack([F.pad(ids, (0, width - len(ids)), value=pad_id) for _, ids in sorted(sequences.items())])
+
+    def _generate(
+        self, model: PreTrainedModel, generate: Callable[..., Any], config: GenerationConfig, **inputs: Any
+    ) -> Any:
+        def run(**part: Any) -> Tensor:
+            with shared_generation(model, config):
+                return generate(**part)
+
+        ids = inputs["input_ids"]
+        length = ids.size(1) + (config.max_new_tokens or 0)
+        can_join = not config.return_dict_in_generate and (config.num_return_sequences or 1) == 1
+        start = _RandomState(ids.device)
+        while True:
+            has_limit = self.budget.scoring is not None or self.budget.cached is not None
+            rows = _rows_of(inputs, model) if has_limit and can_join else None
+            parts = [list(range(len(ids)))]
+            if has_limit and self.all_can_split(rows is not None) and rows is not None:
+                parts = self._in_step(self._generation_parts(rows, plain(model), length))
+            try:
+                if rows is None or len(parts) == 1:
+                    return run(**inputs)
+                return self._generate_parts(rows, parts, run, config.pad_token_id or 0, ids.device)
+            except RuntimeError as error:
+                if not can_join or (is_out_of_memory(error) and _rows_of(inputs, model) is None):
+                    raise
+                most = max(map(len, parts))
+                self._give_way(error, most, length)
+                self.budget.cached = most // 2 * length
+            clear_device_cache(garbage_collection=True)
+            start.restore()
+
+    @contextmanager
+    def generating(self, model: PreTrainedModel, config: GenerationConfig) -> Iterator[None]:
+        """Split the calls of `model.generate` with `config`, and have them share prefixes if the model does."""
+        with swapped(model, generate=functools.partial(self._generate, model, model.generate, config)):
+            yield
+
+
+def inference_of(trainer: Trainer) -> Inference:
+    """Return a trainer's own `Inference`, which keeps its budget. Any `Trainer` can have one."""
+    if "_trl_inference" not in vars(trainer):
+        setting = getattr(trainer.args, "max_tokens_per_pass", None)
+        budget = vars(trainer).setdefault("_trl_checkpointed", {})[f"budget of {setting}"] = Budget.of(setting)
+        trainer._trl_inference = Inference(budget, Processes(trainer.accelerator).are_in_lockstep)
+    return trainer._trl_inference

@@ -1,0 +1,1 @@
+"""From a file or a dataset to rows in trl's format."""

@@ -1,0 +1,1 @@
+"""Load a training file as people and spreadsheets really save it."""

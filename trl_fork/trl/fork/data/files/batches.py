@@ -1,0 +1,187 @@
+"""Turn the records of some files into checked columns, a batch at a time."""
+
+import re
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain, compress
+from statistics import mode
+from typing import Any
+
+from ..layouts.known import CHATS, LABELS
+from ..layouts.storage import rows_of
+from ..layouts.transforms import transformed
+from ..layouts.turns import LOSS_KEYS
+from ..task import Task
+from .columns import Columns
+from .documents import FORMATS, read_document
+from .records import read_json, read_parquet
+from .schema import depth_of
+from .sheets import read_workbook
+from .source import MAX_COLUMNS, MAX_DEPTH, DataFile, Record, format_of
+from .tables import read_table
+from .values import LOOKS_LIKE_TURNS, clean, is_clean, plain
+
+
+READERS = {"jsonl": read_json, "ndjson": read_json, "json": read_json, "parquet": read_parquet}
+READERS |= {"csv": read_table, "tsv": read_table, "xlsx": read_workbook} | dict.fromkeys(FORMATS, read_document)
+_BATCH_ROWS, _BATCH_SIZE = 1000, 2**21
+
+
+def _transformed(source: DataFile, columns: Columns) -> Iterator[Record]:
+    for line, row, size in READERS[format_of(source.path)](source, columns):
+        try:
+            if (result := transformed(columns.transform, plain(row))) is not None:
+                yield line, result, size
+        except ValueError as error:
+            source.bad[line] = str(error)
+
+
+def chunks(source: DataFile, columns: Columns) -> Iterator[list[Record]]:
+    chunk, size = [], 0
+    try:
+        for record in (_transformed if columns.transform else READERS[format_of(source.path)])(source, columns):
+            chunk.append(record)
+            size += record[2]
+            if len(chunk) == _BATCH_ROWS or size > _BATCH_SIZE:
+                yield chunk
+                chunk, size = [], 0
+    except (OSError, EOFError, zlib.error) as error:
+        raise source.error(None, f"the file cannot be read ({error}).") from error
+    if chunk:
+        yield chunk
+
+
+def typical(chunk: list[Record], columns: Columns) -> Record:
+    """The first row with the layout that most have."""
+    layouts = {keys: columns.layout(keys) for keys in {tuple(row) for _, row, _ in chunk}}
+    layout = mode(layouts[tuple(row)] for _, row, _ in chunk)
+    return next(record for record in chunk if layouts[tuple(record[1])] == layout)
+
+
+@dataclass
+class Batches:
+    """One pass over some files. Their first rows settle the layout, and which columns hold text."""
+
+    columns: Columns
+    layout: tuple[str, ...] = ()
+    names: dict[str, str] = field(default_factory=dict)  # for each key as it is typed
+    roles: dict[str, str] = field(default_factory=dict)
+    is_text: dict[str, bool] = field(default_factory=dict)
+    holds_turns: set[str] = field(default_factory=set)
+
+    def _start(self, source: DataFile, line: int, row: dict[str, Any]) -> None:
+        self.layout = self.columns.layout(row) or ()
+        if not self.layout:
+            raise source.error(line, self.columns.mismatch(list(row)))
+        self._learn(source, line, row)
+        for key, value in row.items():
+            name = self.names[key]
+            if self.roles.get(name) in self.layout and isinstance(value, str) and LOOKS_LIKE_TURNS.match(value):
+                is_list = re.match(r"""\s*(\[|\{\s*["'](messages|from|role)\b)""", value)
+                if is_list and format_of(source.path) in ("csv", "tsv", "xlsx") and self.roles[name] != "text":
+                    self.holds_turns.add(name)
+                elif is_list and self.roles[name] not in CHATS:
+                    source.note(f"`{name}` looks like messages, but is read as plain text. Give them as a list.")
+
+    def _learn(self, source: DataFile, line: int, row: dict[str, Any]) -> str | None:
+        """Take in a set of keys that no row has had, and return what is wrong with it."""
+        self.names |= {key: self.columns.final_name(key, self.layout) for key in row if key not in self.names}
+        if len(self.names) > MAX_COLUMNS:
+            raise source.error(
+                line, f"with this row, it is over the limit of {MAX_COLUMNS:,} columns. Nest some in one."
+            )
+        names = [self.names[key] for key in row]
+        if len(set(names)) < len(names):
+            return f"the key {max(names, key=names.count)!r} appears twice. Remove one."
+        own = self.columns.layout(row)
+        if own is not None and self.columns.layouts.index(own) < self.columns.layouts.index(self.layout):
+            return f"this row has {', '.join(own)}, but the file has {', '.join(self.layout)}. Use one layout."
+        self.roles = self.columns.roles(dict.fromkeys(self.names.values()))
+        return None
+
+    def _is_left_out(self, source: DataFile, name: str, values: list[Any]) -> bool:
+        """Whether the trainer would act on a column that is not trained on."""
+        role = self.roles.get(name)
+        if self.columns.reader.task is not Task.SFT or role in self.layout or self.layout == ("input_ids",):
+            return False
+        is_class = role == "labels" and not any(isinstance(value, list) or "[" in str(value) for value in values)
+        is_rival = role in ("text", "messages", "chosen", "rejected") and self.layout[0] in ("prompt", *CHATS)
+        if is_class or is_rival or role == "prompt":
+            source.note(f"{' and '.join(self.layout)} is trained on, so the column `{name}` is left out.")
+        return is_class or is_rival or role == "prompt"
+
+    def _cleaned(self, source: DataFile, name: str, lines: list[int], batch: dict[str, list[Any]]) -> list[Any]:
+        role, values = self.roles.get(name), batch[name]
+        is_required, holds_turns = role in self.layout, name in self.holds_turns
+        is_quick = not holds_turns and is_clean(role, values, is_required)
+        if is_quick and self.is_text.setdefault(name, type(values[0]) is str) == (type(values[0]) is str):
+            return values
+        is_deep = depth_of(values, MAX_DEPTH) > MAX_DEPTH
+        second = next((batch[key] for key, other in self.roles.items() if other == "input" and key in batch), None)
+        result, forms = [], {}
+        for number, (line, value) in enumerate(zip(lines, values, strict=True)):
+            # Alpaca's question may stand in `input` alone
+            is_optional = role == "instruction" and second is not None and bool(second[number])
+            try:
+                if is_deep and depth_of([value], MAX_DEPTH) > MAX_DEPTH:
+                    raise RecursionError
+                value = clean(source, name, role, value, is_required and not is_optional, holds_turns)
+                forms[line] = isinstance(value, str) or is_optional
+            except (RecursionError, MemoryError):
+                raise source.error(line, f"`{name}` nests past the limit of {MAX_DEPTH} levels. Flatten it.") from None
+            except ValueError as error:
+                source.bad.setdefault(line, str(error))
+            result.append(value)
+        if is_required and forms and role not in LABELS:
+            usual = self.is_text.setdefault(name, mode(forms.values()))
+            for line in (line for line, is_text in forms.items() if is_text != usual):
+                source.bad.setdefault(line, f"`{name}` is text in some rows and messages in others. Use one form.")
+        return result
+
+    def _batch(self, source: DataFile, chunk: list[Record], seen: dict[tuple[str, ...], Any]) -> dict[str, list[Any]]:
+        if not self.layout:
+            self._start(source, *typical(chunk, self.columns)[:2])
+        lines, rows = [], []
+        for line, row, _ in chunk:
+            if (keys := tuple(row)) not in seen:
+                seen[keys] = self._learn(source, line, row)
+            if seen[keys]:
+                source.bad[line] = seen[keys]
+            lines.append(line)
+            rows.append(row)
+        batch: dict[str, list[Any]] = {}
+        required = (
+            key for key, name in self.names.items() if self.roles.get(name) in (*self.layout, "chat_template_kwargs")
+        )
+        sound = (row for row in rows if not seen[tuple(row)]) if any(seen.values()) else rows
+        for key in dict.fromkeys(chain(chain.from_iterable(sound), required)):
+            name, values = self.names[key], [row.get(key) for row in rows]
+            if name in batch:  # another spelling of it
+                values = [old if new is None else new for old, new in zip(batch[name], values, strict=True)]
+            batch[name] = values
+        kept = [name for name, values in batch.items() if not self._is_left_out(source, name, values)]
+        cleaned = {name: self._cleaned(source, name, lines, batch) for name in kept}
+        is_simple = self.columns.reader.task is Task.SFT and all(cleaned[name] is batch[name] for name in kept)
+        if not is_simple or any(self.roles.get(name) in LOSS_KEYS for name in kept):
+            read = {self.roles[name]: values for name, values in cleaned.items() if name in self.roles}
+            rest = {line: row for line, row in zip(lines, rows_of(read), strict=True) if line not in source.bad}
+            source.bad |= self.columns.reader.faults(rest)
+        is_good = [line not in source.bad for line in lines]
+        source.good += sum(is_good)
+        return {name: list(compress(values, is_good)) for name, values in cleaned.items()} if any(is_good) else {}
+
+    def read(self, sources: list[DataFile]) -> Iterator[dict[str, list[Any]]]:
+        for source in sources:
+            seen: dict[tuple[str, ...], Any] = {}
+            source.good = 0
+            for chunk in chunks(source, self.columns):
+                if batch := self._batch(source, chunk, seen if len(seen) < 10_000 else {}):
+                    yield batch
+                if len(source.bad) > 10_000 > source.good:  # the rest would tell nothing new
+                    break
+            if source.good or source.bad:
+                continue
+            if format_of(source.path) not in FORMATS or (source is sources[-1] and not self.layout):
+                raise source.error(None, "the file is empty: it has no rows of data.")
+            source.note("this document is empty, so it is left out.")

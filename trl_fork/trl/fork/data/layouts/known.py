@@ -1,0 +1,272 @@
+"""The layouts in which datasets come, and how to tell which one a dataset has."""
+
+import os
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from itertools import product
+
+from ..media.rows import MEDIA_COLUMNS, Row
+from ..task import Task
+from .numbers import NUMBERS
+
+
+USUAL_CHATS = ("messages", "conversations", "conversation")
+_RARE_CHATS = ("contents", "texts")  # names that other things have too, so they come last
+CHATS = (*USUAL_CHATS, *_RARE_CHATS)
+QUESTIONS = ("prompt", "instruction", "query", "question", "problem", "input")
+ANSWERS = ("completion", "output", "response", "answer", "solution")
+LABELS = ("label", "kto_tag")
+GEMINI_SYSTEMS = ("systemInstruction", "system_instruction")
+SYSTEMS = ("system", "system_prompt", *GEMINI_SYSTEMS)
+TOOLS = ("tools", "functions", "toolConfig")
+TOKENS = ("input_ids", "prompt_ids", "chosen_ids", "rejected_ids", "chosen_input_ids", "rejected_input_ids")
+CONTEXTS = ("context", "passage")
+_PAIRS = (
+    ("chosen", "rejected"),
+    ("preferred_output", "non_preferred_output"),
+    ("chosen_response", "rejected_response"),
+    ("chosen_messages", "rejected_messages"),
+    ("response", "rejected_response"),
+    ("output", "rejected_response"),
+)
+_DESCRIPTIONS = {
+    "sft": "prompt, completion; messages; conversations; {text}; instruction, output; query, response; question, "
+    "answer; input_ids",
+    "pairs": "prompt, chosen, rejected; chosen, rejected; question, instruction or conversations with chosen, rejected; "
+    "messages, rejected_response; input, preferred_output, non_preferred_output",
+    "kto": "prompt, completion, label; messages, label; instruction, output, kto_tag; prompt, chosen, rejected",
+    "ppo": "prompt; messages; conversations; instruction; query; question; input_ids",
+    "grpo": "prompt; messages; conversations; instruction; query; question",
+}
+_OPTION = "dataset_columns"
+# The column that marks the rows of a mixture, which are read already. For a conversation it names its former column.
+READ_FROM = "trl_read_from"
+# The column that holds `--system_prompt`, for the rows that have none of their own
+GIVEN_SYSTEM = "trl_system_prompt"
+
+
+def is_internal(column: str) -> bool:
+    """Whether a column is one that we added to the user's."""
+    return column.startswith("trl_")
+
+
+def known_layouts(task: Task, text_field: str = "text") -> list[tuple[str, ...]]:
+    """The sets of columns that a task trains on, in order of preference. trl's own come before those they overlap."""
+    pairs: list[tuple[str, ...]] = [(prompt, *pair) for pair in _PAIRS for prompt in (*QUESTIONS, *USUAL_CHATS)]
+    pairs += [*product(USUAL_CHATS, ("rejected_response", "rejected_messages")), ("chosen", "rejected")]
+    pairs += [("chosen_messages", "rejected_messages")]
+    chats, rare = [(name,) for name in USUAL_CHATS], [(name,) for name in _RARE_CHATS]
+    prompts = [("prompt",), *chats, *((name,) for name in QUESTIONS[1:]), *rare]
+    texts = list(chats)
+    texts.insert(2 if text_field == "text" else 1, (text_field,))  # a field that was asked for wins over ShareGPT's
+    layouts: dict[Task, list[tuple[str, ...]]] = {
+        Task.SFT: [("input_ids",), ("prompt", "completion"), *texts, *product(QUESTIONS, ANSWERS), *rare],
+        Task.DPO: [*pairs, ("prompt_ids", "chosen_ids", "rejected_ids")],
+        Task.REWARD: [("chosen_ids", "rejected_ids"), ("chosen_input_ids", "rejected_input_ids"), *pairs],
+        Task.KTO: [*pairs, *product(QUESTIONS, ANSWERS, LABELS), *product(CHATS, LABELS)],
+        Task.PPO: [("input_ids",), *prompts],
+        Task.GRPO: [*prompts],
+    }
+    return layouts[task]
+
+
+def best_layout(
+    layouts: list[tuple[str, ...]], present: Collection[str], chosen: Collection[str]
+) -> tuple[str, ...] | None:
+    """The first layout that fits the `present` columns, among those with the most names that the user has `chosen`."""
+    matches = [names for names in layouts if all(name in present for name in names)]
+    return max(matches, key=lambda names: sum(name in chosen for name in names), default=None)
+
+
+def known_names(task: Task, text_field: str = "text") -> set[str]:
+    """Every column that means something in one of a task's layouts."""
+    names = {name for layout in known_layouts(task, text_field) for name in layout}
+    names |= set(NUMBERS.get(task, ()))
+    return names | {*SYSTEMS, *TOOLS, *MEDIA_COLUMNS, "history", "input", "instructions", "chat_template_kwargs"}
+
+
+class UnknownLayout(ValueError):
+    """No known layout has these columns."""
+
+    def __init__(self, found: Iterable[str], task: Task, text_field: str) -> None:
+        expected = _DESCRIPTIONS.get(task, _DESCRIPTIONS["pairs"]).format(text=text_field)
+        super().__init__(
+            f"found the columns {[name[:60] for name in found]}, but expected {expected}. Say which column is which "
+            f'with `{_OPTION}`, such as {{"prompt": "your_column"}}, or map each row to a known layout with '
+            "`--dataset_transform file.py:function`."
+        )
+
+
+@dataclass(frozen=True)
+class Layout:
+    """
+    Which column holds what.
+
+    Args:
+        prompt (`str`, *optional*):
+            The column of the question, or of the conversation.
+        answers (`tuple[str, ...]`):
+            The columns of the answers that are not inside `prompt`.
+        is_chat (`bool`):
+            Whether the row is a conversation, rather than plain text.
+        label, system, input, history, tools (`str`, *optional*):
+            The columns of KTO's label, the system prompt, the question's second part, earlier exchanges and tools.
+        default_system (`str`, *optional*):
+            The column of the system prompt for a row that has none.
+    """
+
+    task: Task
+    prompt: str | None
+    answers: tuple[str, ...]
+    is_chat: bool
+    label: str | None = None
+    system: str | None = None
+    input: str | None = None
+    history: str | None = None
+    tools: str | None = None
+    default_system: str | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns that are read."""
+        names = (self.system, self.history, self.prompt, self.input, *self.answers, self.label, self.tools)
+        return [name for name in (*names, self.default_system) if name is not None]
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """The columns of trl's own that they become."""
+        if not self.task.answers:
+            return ("prompt",)
+        if self.task is Task.SFT:
+            return ("prompt", "completion") if self.answers else ("messages",)
+        if self.label is not None:
+            return ("prompt", "completion", "label")
+        return ("chosen", "rejected") if self.prompt is None else ("prompt", "chosen", "rejected")
+
+    @property
+    def is_foreign(self) -> bool:
+        return tuple(filter(None, (self.prompt, *self.answers, self.label))) != self.targets
+
+
+def starts_conversation(answer: object) -> bool:
+    """Whether an answer's column holds the whole conversation."""
+    if not isinstance(answer, list) or not answer or not isinstance(answer[0], dict):
+        return False
+    return str(answer[0].get("role") or answer[0].get("from")).lower() in (
+        "system",
+        "developer",
+        "user",
+        "human",
+        "prompter",
+    )
+
+
+def _holds_prompt(row: Row, column: str) -> bool:
+    """Whether the answers repeat a column, so that it adds nothing."""
+    question, answers = row[column], (row["chosen"], row["rejected"])
+    if all(map(starts_conversation, answers)):
+        return True
+    if not all(isinstance(text, str) for text in (question, *answers)):
+        return False
+    return question.strip() in os.path.commonprefix(answers)
+
+
+def _shares_prompt(row: Row) -> bool:
+    chosen, rejected = row["chosen"], row["rejected"]
+    if isinstance(chosen, str) and isinstance(rejected, str):
+        return any(character.isspace() for character in os.path.commonprefix([chosen, rejected]).lstrip())
+    return starts_conversation(chosen)
+
+
+def _has_text(rows: list[Row], column: str) -> bool:
+    return any(isinstance(row[column], str) and row[column].strip() for row in rows)
+
+
+def _refuse_unread_prompt(layout: Layout, rows: list[Row]) -> None:
+    if 5 * sum(not _shares_prompt(row) for row in rows) < len(rows):
+        return
+    unread = [name for name in rows[0] if name not in (*layout.columns, *MEDIA_COLUMNS) and _has_text(rows, name)]
+    unread = [name for name in unread if not is_internal(name)]
+    unread = [name for name in unread if not all(_holds_prompt(row, name) for row in rows)]
+    if unread:
+        longest = max(unread, key=lambda name: sum(len(str(row[name])) for row in rows))
+        raise ValueError(
+            f"`chosen` and `rejected` share no prompt, and the text in {unread} would not be read. If `{longest}` is "
+            f'the prompt, set `{_OPTION}` to {{"question": "{longest}"}} for a user\'s turn, or {{"prompt": '
+            f'"{longest}"}} for plain text. If there is no prompt, set it to {{"prompt": null}}.'
+        )
+
+
+def _refuse_rivals(layout: Layout, rows: list[Row]) -> None:
+    """Refuse a column that another tool might have read in place of, or beside, those that we picked."""
+    is_single = len(layout.answers) == 1 and layout.prompt not in CHATS
+    rivals = (*QUESTIONS, *CONTEXTS, *(ANSWERS if is_single else ()))
+    for name in rows[0]:
+        if name in layout.columns or name not in rivals or not _has_text(rows, name):
+            continue
+        slot = layout.answers[0] if name in ANSWERS else layout.prompt
+        if all(str(row[name] or "").strip() in str(row[str(slot)]) for row in rows) and name not in ANSWERS:
+            continue
+        use = f'{{"{slot}": "{name}"}} to train on it' if name in ANSWERS else f'{{"input": "{name}"}} to append it'
+        raise ValueError(
+            f"the columns {layout.columns} would be read, and `{name}` would not. Set `{_OPTION}` to {use}, or to "
+            f'{{"{slot}": "{slot}"}} to leave it out.'
+        )
+
+
+def _first(names: Iterable[str], present: Collection[str]) -> str | None:
+    return next((name for name in names if name in present), None)
+
+
+def recognise(rows: list[Row], task: Task, text_field: str, chosen: Collection[str]) -> Layout | None:
+    """
+    Return the layout of a dataset, or `None` if it holds tokens or running text, which are trained on as they are.
+
+    Args:
+        rows (`list[dict]`):
+            Its first rows.
+        chosen (`Collection[str]`):
+            The names that the user has settled with `dataset_columns`.
+    """
+    first = rows[0]
+    names = best_layout(known_layouts(task, text_field), first, chosen)
+    if names is None or (names[0] in _RARE_CHATS and not isinstance(first[names[0]], list)):
+        raise UnknownLayout(first, task, text_field)
+    if names[0] in TOKENS or (names == (text_field,) and isinstance(first[text_field], str | None)):
+        if GIVEN_SYSTEM in first:
+            raise ValueError(
+                f"`{names[0]}` is not a conversation, so it has no place for --system_prompt. Leave that out, or name a "
+                f'question and an answer in `{_OPTION}`, such as {{"question": "text", "answer": "your_column"}}.'
+            )
+        return None
+
+    label = _first(names, LABELS)
+    prompt = None if names[0] in ("chosen", "chosen_messages") else names[0]
+    answers = tuple(name for name in names if name not in (prompt, label))
+    if prompt not in (None, "prompt") and answers == ("chosen", "rejected"):
+        if all(_holds_prompt(row, str(prompt)) for row in rows):
+            prompt = None
+    if prompt in CHATS and not answers and task is Task.SFT and isinstance(first[prompt], list) and first[prompt]:
+        if starts_conversation(first[prompt][-1:]) and (answer := _first(ANSWERS, first)):
+            answers = (answer,)
+
+    own = [name for name in (prompt, *answers) if name is not None]
+    is_plain = all(name in ("prompt", "completion", "chosen", "rejected") for name in own)
+    is_plain = is_plain and not any(isinstance(first[name], list | dict) for name in own)
+    systems = (*SYSTEMS, "instructions") if prompt == "input" or "instructions" in chosen else SYSTEMS  # OpenAI's
+    system, history = _first(systems, first), _first(["history"], first)
+    default_system = _first([GIVEN_SYSTEM], first)
+    is_chat = not is_plain or default_system is not None or any(name in chosen for name in (system, history) if name)
+    is_question = prompt in QUESTIONS and prompt != "input" and isinstance(first[prompt], str | None)
+    has_input = is_question and (
+        prompt != "prompt" or "input" in chosen or not set(answers) <= {*_PAIRS[0], "completion"}
+    )
+    second = _first(["input"], first) if has_input else None
+    tools = _first(TOOLS, first) if is_chat else None
+    layout = Layout(task, prompt, answers, is_chat, label, system, second, history, tools, default_system)
+
+    if prompt is None and "chosen" in names and "prompt" not in chosen:
+        _refuse_unread_prompt(layout, rows)
+    if layout.is_foreign and prompt in QUESTIONS and not chosen:
+        _refuse_rivals(layout, rows)
+    return layout

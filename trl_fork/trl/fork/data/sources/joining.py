@@ -1,0 +1,108 @@
+"""Make one dataset of several, whose rows keep the form that each has."""
+
+import base64
+import json
+import pickle
+from functools import partial
+from typing import Any
+
+import datasets
+from datasets import Dataset, Features, Json, Value
+
+from trl.data_utils import extract_prompt, unpair_preference_dataset
+
+from ..layouts.known import READ_FROM
+from ..layouts.reader import Reader, Reading
+from ..layouts.storage import Data, column_names, map_rows, restored, with_exact_calls
+from ..media.rows import Row
+from ..media.scanning import undecoded, with_columns
+from ..task import Task
+
+
+_PACKED = "trl_packed"
+
+
+def _mark(value: str, row: Row) -> Row:
+    return {READ_FROM: value}
+
+
+def read_source(dataset: Data, reader: Reader, name: str) -> Reading:
+    """Read a source in its own layout, and mark its rows so that the trainer does not read them again."""
+    reading = reader(undecoded(dataset), name)
+    dataset, layout = reading.dataset, reading.layout
+    if reader.task is Task.KTO and "chosen" in column_names(dataset):
+        dataset = unpair_preference_dataset(
+            dataset if "prompt" in column_names(dataset) else dataset.map(extract_prompt)
+        )
+    mark = (layout.prompt or "chosen") if layout is not None and layout.is_chat else ""
+    if reading.has_text and isinstance(dataset, Dataset):
+        dataset = with_columns(dataset, Dataset.from_dict({READ_FROM: [mark] * len(dataset)}))
+    elif reading.has_text:
+        dataset = dataset.map(partial(_mark, mark))
+    reading.dataset = dataset
+    return reading
+
+
+def portable(value: Any) -> Any:
+    """What JSON can hold of a value. An image that is stored in the row becomes a data URL."""
+    if isinstance(value, dict) and value.keys() == {"bytes", "path"}:
+        return portable(value["bytes"]) or value["path"]
+    if isinstance(value, bytes):
+        return f"data:;base64,{base64.b64encode(value).decode()}"
+    if isinstance(value, dict):
+        return {key: portable(item) for key, item in with_exact_calls(value).items()}
+    return list(map(portable, value)) if isinstance(value, list) else value
+
+
+def _as_json(value: Any, name: str, features: Features | None) -> str | None:
+    if value is None:
+        return None
+    value = portable(restored(value, (features or {}).get(name)))
+    if name == "tools" and not isinstance(value, str):  # as text, in which numbers stay exact
+        value = json.dumps(value, ensure_ascii=False)
+    return json.dumps(value, default=str)
+
+
+def _encoded(names: list[str], features: Features | None, row: Row) -> Row:
+    return {name: _as_json(row.get(name), name, features) for name in names}
+
+
+def _packed(names: list[str], features: Features | None, row: Row) -> Row:
+    return {_PACKED: pickle.dumps({name: restored(row.get(name), (features or {}).get(name)) for name in names})}
+
+
+def _unpacked(row: Row) -> Row:
+    return pickle.loads(row[_PACKED])
+
+
+def _interleaved(streams: list[Data]) -> Data:
+    """`datasets` interleaves only streams of one type, so each row goes through it in one piece."""
+    names = list(dict.fromkeys(name for stream in streams for name in column_names(stream)))
+    alike = []
+    for stream in streams:
+        pack = partial(_packed, names, stream.features)
+        alike.append(
+            stream.map(pack, remove_columns=column_names(stream), features=Features({_PACKED: Value("binary")}))
+        )
+    mixed = datasets.interleave_datasets(alike, stopping_strategy="all_exhausted_without_replacement")
+    return mixed.map(_unpacked, remove_columns=_PACKED)
+
+
+def joined(sources: list[Data]) -> Data:
+    """A column that the sources have in different types becomes JSON, and one that a source lacks is `None` there."""
+    if len(sources) == 1:
+        return sources[0]
+    if not isinstance(sources[0], Dataset):
+        return _interleaved(sources)
+    kinds: dict[str, set[str]] = {}
+    for dataset in sources:
+        for name, feature in dataset.features.items():
+            kinds.setdefault(name, set()).update(() if feature == Value("null") else [repr(feature)])
+    alike = []
+    for dataset in sources:
+        if names := [name for name in dataset.column_names if len(kinds[name]) > 1]:
+            features = Features(dataset.features | dict.fromkeys(names, Json()))
+            encode = partial(_encoded, names, dataset.features)
+            dataset = map_rows(dataset, encode, ("joined", names), features=features, desc="Mixing")
+        alike.append(dataset)
+    return datasets.concatenate_datasets(alike)

@@ -1,0 +1,1 @@
+"""Generate, score and compare: in `evaluate()`, `trl evaluate` and `trl generate`."""

@@ -1,0 +1,72 @@
+"""Generate for a dataset's questions, write the answers down, and score them."""
+
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedTokenizerBase, Trainer
+from transformers.trainer_utils import EvalPrediction, PredictionOutput, denumpify_detensorize
+
+from trl.trainer.utils import pad
+
+from ..common.isolation import forked_rng
+from ..tokens.render import Renderer
+from .decoding import Answer, generate_answers, generation_config, replica
+from .metrics import resolve_metrics
+from .output import write_generations
+from .questions import Question
+
+
+def _padded(rows: list[list[int]], value: int) -> np.ndarray:
+    return pad([torch.tensor(row, dtype=torch.long) for row in rows], padding_value=value).numpy()
+
+
+def _text_metrics(questions: list[Question], answers: list[Answer], entries: Any) -> dict[str, float]:
+    metrics = {
+        "generation_mean_length": fmean(len(answer.ids) for answer in answers),
+        "generation_empty_share": fmean(not answer.text.strip() for answer in answers),
+        "generation_limit_share": fmean(answer.hit_limit for answer in answers),
+    }
+    scored = [(item, answer) for item, answer in zip(questions, answers, strict=True) if item.reference is not None]
+    names = dict.fromkeys(name for question in questions for name in question.columns)
+    columns = {name: [question.columns.get(name) for question, _ in scored] for name in names}
+    predictions, references = [answer.text for _, answer in scored], [str(item.reference) for item, _ in scored]
+    for metric in resolve_metrics(entries) if scored else ():
+        scores = metric.score(predictions, references, columns)
+        if taken := scores.keys() & {*metrics, "loss"}:
+            raise ValueError(f"Two metrics are named {sorted(taken)}. Rename a function in `generation_metrics`.")
+        metrics |= scores
+    return metrics
+
+
+def _label_ids(questions: list[Question], tokenizer: PreTrainedTokenizerBase) -> np.ndarray | None:
+    if all(question.written is None for question in questions):
+        return None
+    rows = [
+        []
+        if item.written is None
+        else [*tokenizer.encode(item.written, add_special_tokens=False), tokenizer.eos_token_id]
+        for item in questions
+    ]
+    return _padded(rows, -100)
+
+
+def evaluate_questions(
+    trainer: Trainer, renderer: Renderer, questions: list[Question], prefix: str
+) -> PredictionOutput:
+    args, tokenizer = trainer.args, renderer.tokenizer
+    with forked_rng(args.device, args.seed + replica(trainer)[0]):
+        answers = generate_answers(trainer, renderer, questions)
+        if args.should_save:
+            write_generations(args.output_dir, prefix, trainer.state.global_step, questions, answers)
+        metrics = _text_metrics(questions, answers, args.generation_metrics)
+        predictions = _padded([answer.ids for answer in answers], generation_config(trainer, tokenizer).pad_token_id)
+        labels = _label_ids(questions, tokenizer)
+        if trainer.compute_metrics is not None and labels is not None:
+            wants_inputs = "inputs" in args.include_for_metrics
+            inputs = _padded([question.prompt.ids for question in questions], -100) if wants_inputs else None
+            kwargs = {"compute_result": True} if args.batch_eval_metrics else {}
+            metrics |= trainer.compute_metrics(EvalPrediction(predictions, labels, inputs), **kwargs)
+    metrics = {f"{prefix}_{key.removeprefix(f'{prefix}_')}": value for key, value in metrics.items()}
+    return PredictionOutput(predictions, labels, denumpify_detensorize(metrics))

@@ -1,0 +1,1 @@
+"""The config fields, and what joins the other packages to a trainer."""

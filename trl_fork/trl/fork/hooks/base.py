@@ -1,0 +1,159 @@
+"""The mixin of every trainer: each `train()` is a watched `Run`, and an adapter is saved and restored whole."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+from accelerate.logging import get_logger
+from accelerate.utils import gather_object, is_peft_model
+from transformers import PreTrainedModel, Trainer
+
+from ..adapters.folders import refuse_mixed_folder
+from ..adapters.saving import export_adapter, restore_adapter, restore_stack
+from ..checkpoints.record import RunRecord, data_digest, settings_of, weights_digest
+from ..checkpoints.run import Run
+from ..checks.labels.overlap import overlap
+from ..checks.labels.report import Finding
+from ..checks.run.setup import setup_faults
+from ..checks.run.watch import Rollout, RunWatch
+from ..data.layouts.storage import Data, by_name
+from .overrides import warn_of_idle_overrides
+
+
+logger = get_logger(__name__)
+
+_OVERLAP_SECONDS = 1.0
+
+
+def whole_dataset(trainer: Trainer, dataset: Data) -> Data:
+    """Return one of a trainer's datasets with no row dropped, and so with the user's row numbers."""
+    rows = getattr(trainer, "_trl_rows", None)
+    prepared = rows and rows.preparation_of(dataset)
+    return prepared.whole if prepared else dataset
+
+
+def _reference_digest(trainer: Trainer) -> dict[str, str]:
+    """
+    Return a hash of the reference model's weights.
+
+    The key says how the weights are held, since only those that are held alike can be compared.
+    """
+    has_reference = (
+        hasattr(trainer, "ref_model") and getattr(trainer, "beta", 0) != 0 and not is_peft_model(trainer.model)
+    )
+    if not has_reference or getattr(trainer.args, "sync_ref_model", False):
+        return {}
+    model = trainer.model if trainer.ref_model is None else trainer.ref_model
+    shards = trainer.args.world_size if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled else 0
+    form = f"{type(model).__name__} in {next(model.parameters()).dtype} and {shards} shards"
+    return {form: gather_object([weights_digest(model)])[0]}
+
+
+def record_of(trainer: "BaseHooks") -> RunRecord:
+    if trainer._trl_reference is None:  # the policy stands in for the reference only until it is trained
+        trainer._trl_reference = _reference_digest(trainer)
+    model: PreTrainedModel = getattr(trainer, "policy_model", trainer.model)
+    settings = settings_of(trainer.args, model)
+    return RunRecord(settings, data_digest(trainer.train_dataset), trainer._trl_reference)
+
+
+@contextmanager
+def running(trainer: "BaseHooks", resume_from_checkpoint: str | Path | bool | None) -> Iterator[Run]:
+    run = trainer._trl_run = Run(trainer, record_of(trainer), resume_from_checkpoint)
+    trainer.add_callback(run)
+    try:
+        yield run
+    except Exception as error:
+        run.after_failure(error)
+        raise
+    finally:
+        trainer.remove_callback(run)
+        trainer._trl_run = None
+
+
+class BaseHooks(Trainer):
+    _trl_run: Run | None = None
+    _trl_reference: dict[str, str] | None = None
+    _trl_stage: Path | None = None  # while a checkpoint is written there
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        weak = weakref.proxy(self)  # so that `del trainer` frees the model at once
+        self._trl_watch = RunWatch(weak, lambda: weak._trl_first_findings(), lambda: weak._trl_last_rollout())
+        if hasattr(self.args, "check_dataset_labels"):
+            self.add_callback(self._trl_watch)
+
+    @property
+    def run_findings(self) -> list[Finding]:
+        """What was found in the last `train()`, on the main process, apart from the label check's findings."""
+        return self._trl_watch.findings.items
+
+    def _trl_first_findings(self) -> list[Finding]:
+        model: PreTrainedModel = getattr(self, "policy_model", self.model)
+        rates = [group.get("initial_lr", group["lr"]) for group in self.optimizer.param_groups]
+        faults = setup_faults(model, self.args, max(float(rate or 0) for rate in rates))
+        findings = [Finding.of(fault, None, "train", self.args) for fault in faults]
+        evals = by_name(self.eval_dataset)
+        for name, dataset in evals.items():
+            seconds = _OVERLAP_SECONDS / len(evals)
+            both = whole_dataset(self, self.train_dataset), whole_dataset(self, dataset)
+            findings += filter(None, [overlap(*both, name, self.args, seconds)])
+        return findings
+
+    def _trl_last_rollout(self) -> Rollout | None:
+        return None
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        refuse_mixed_folder(self.model, self.args.output_dir)
+        warn_of_idle_overrides(cast(type, type(self)))
+        with running(self, resume_from_checkpoint) as run:
+            if run.start is not None and not (run.start / "scheduler.pt").exists() and not self.is_deepspeed_enabled:
+                logger.warning(f"{run.start} has only the model, so the optimizer and the learning rate start anew.")
+            run.compare_with_start()
+            return super().train(run.start and str(run.start), *args, **kwargs)
+
+    def _get_output_dir(self, trial: Any) -> str:
+        return super()._get_output_dir(trial) if self._trl_stage is None else str(self._trl_stage)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self._trl_stage is None:  # `Run` pushes it once it is in its place
+            super()._push_from_checkpoint(checkpoint_folder)
+
+    def _save_checkpoint(self, model: PreTrainedModel, trial: Any) -> None:
+        if self._trl_run is None or self.hp_search_backend is not None:
+            return super()._save_checkpoint(model, trial)
+        with self._trl_run.writing_checkpoint() as folder:
+            self._trl_stage = folder.parent
+            try:
+                super()._save_checkpoint(model, trial)
+            finally:
+                self._trl_stage = None
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        super()._save(output_dir, state_dict)
+        if self.args.should_save:
+            export_adapter(self.model, output_dir or self.args.output_dir)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: PreTrainedModel | None = None) -> None:
+        if not self.is_fsdp_enabled and restore_stack(self.model, resume_from_checkpoint):
+            return
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+        if not (self.is_deepspeed_enabled or self.is_fsdp_enabled):
+            restore_adapter(self.model, resume_from_checkpoint)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        super()._load_rng_state(checkpoint)
+        if self._trl_run is not None:  # an evaluation draws random numbers, so it belongs just here
+            self._trl_run.evaluate_if_due()
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        run, step = self._trl_run, self.state.global_step
+        if run is not None and run.start is not None:
+            run.evaluate_if_due()  # for a run that had no step left
+            # `Trainer` divides the sum by the steps since resuming
+            share = max(step - self._initial_global_step, 0.001) / max(step - run.first_step, 1)
+            self._total_loss_scalar: float = self._total_loss_scalar * share
+            self._tr_loss *= share
+        return super()._finalize_training(*args, **kwargs)

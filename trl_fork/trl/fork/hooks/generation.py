@@ -1,0 +1,114 @@
+"""Add generation to a trainer's `evaluate` and `predict`."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ..common.escaping import warn
+from ..common.isolation import forked_rng, restored_modes
+from ..data.layouts.reader import Reader
+from ..data.layouts.storage import Data, Datasets, by_name
+from ..data.task import Task
+from ..evaluation.decoding import generation_config
+from ..evaluation.metrics import resolve_metrics
+from ..evaluation.questions import Question, build_questions
+from ..tokens.render import Renderer
+from .rows import pipeline_of
+
+
+if TYPE_CHECKING:
+    from .offline import OfflineHooks
+
+
+@dataclass
+class Questions:
+    """
+    The prompts of the eval datasets. They come from the raw rows, which preparation drops, cuts and packs.
+
+    `known` has those of each prepared dataset, and `current` those of the one that is being evaluated.
+    """
+
+    known: list[tuple[Data, list[Question]]]
+    current: list[Question] | None = None
+
+
+def set_up_generation(trainer: "OfflineHooks", raw_eval_dataset: Datasets) -> None:
+    args = trainer.args
+    if not args.predict_with_generate:
+        names = ("generation_metrics", "generation_kwargs", "generation_max_samples")
+        if unused := [name for name in names if getattr(args, name) is not None]:
+            warn(f"{unused} will have no effect, since nothing is generated. Set `predict_with_generate=True`.")
+        return
+    if args.generation_max_samples is not None and args.generation_max_samples < 1:
+        raise ValueError(f"`generation_max_samples` must be at least 1, got {args.generation_max_samples}.")
+    if trainer.preprocess_logits_for_metrics is not None:
+        raise ValueError(
+            "With `predict_with_generate=True`, `compute_metrics` gets token ids and there are no logits. Remove "
+            "`preprocess_logits_for_metrics`."
+        )
+    args.generation_metrics = resolve_metrics(args.generation_metrics)
+    generation_config(trainer, Renderer(trainer.processing_class).tokenizer)  # refuses bad settings at once
+    raw, prepared = raw_eval_dataset, trainer.eval_dataset
+    if raw is None:
+        warn(
+            "`predict_with_generate=True`, but there is no eval dataset, so nothing is generated in training. Pass "
+            "`eval_dataset`, or on the command line --dataset_eval_file or --eval_strategy."
+        )
+    known = [(by_name(prepared)[name], questions_of(trainer, rows, name)) for name, rows in by_name(raw).items()]
+    trainer._trl_questions = Questions(known)
+
+
+def _read_for_generation(trainer: "OfflineHooks", dataset: Data, name: str) -> Data:
+    rows, is_formatted = pipeline_of(trainer), getattr(trainer, "_formatting_func", None) is not None
+    reader = rows.reader(trainer.processing_class, trainer.args)
+    try:
+        return rows.read(dataset, name, reader, is_formatted).dataset
+    except ValueError:  # it has no answers, or not in every row
+        renamed = reader.renamed(dataset)
+        names = set(getattr(renamed, "column_names", None) or ["prompt"])
+        if names & {"prompt", "messages", "prompt_ids"}:
+            return renamed
+        return Reader(Task.PPO, joins_text=reader.joins_text)(renamed, name).announced()
+
+
+def questions_of(trainer: "OfflineHooks", dataset: Data, name: str, to_evaluate: bool = True) -> list[Question]:
+    limit = trainer.args.generation_max_samples if to_evaluate else None
+    with forked_rng(trainer.args.device):
+        read = _read_for_generation(trainer, dataset, name)
+        return build_questions(
+            read, name, Renderer(trainer.processing_class), pipeline_of(trainer).task, to_evaluate, limit
+        )
+
+
+def with_generation(evaluate: Callable[..., dict[str, float]]) -> Callable[..., dict[str, float]]:
+    """Wrap a trainer's `evaluate`, to take each dataset's prompts before the dataset is prepared."""
+
+    @functools.wraps(evaluate)
+    def wrapper(
+        self: "OfflineHooks",
+        eval_dataset: Datasets | str = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> dict[str, float]:
+        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        if self._trl_questions is None or dataset is None:
+            return evaluate(self, eval_dataset, ignore_keys, metric_key_prefix)
+        if isinstance(dataset, dict):
+            metrics: dict[str, float] = {}
+            for name, item in dataset.items():
+                item = name if dataset is self.eval_dataset else item
+                metrics |= wrapper(self, item, ignore_keys, f"{metric_key_prefix}_{name}")
+            return metrics
+        rows = self.eval_dataset[dataset] if isinstance(dataset, str) else dataset
+        known = next((questions for prepared, questions in self._trl_questions.known if prepared is rows), None)
+        self._trl_questions.current = known or questions_of(self, rows, "eval")
+        try:
+            with restored_modes(self.model):
+                return evaluate(
+                    self, None if dataset is self.eval_dataset else dataset, ignore_keys, metric_key_prefix
+                )
+        finally:
+            self._trl_questions.current = None
+
+    return wrapper

@@ -1,0 +1,84 @@
+"""The mixin of the trainers that learn from their own completions: GRPO and RLOO."""
+
+import weakref
+from functools import cached_property
+from typing import Any
+
+from datasets import Dataset
+from torch import Tensor
+from transformers import Trainer
+
+from ..checks.labels.prompts import PromptScan
+from ..checks.labels.reading import file_findings
+from ..checks.labels.rendering import show
+from ..checks.labels.report import Finding, LabelReport
+from ..checks.labels.sources import STREAM_ROWS
+from ..checks.run.watch import Rollout
+from ..data.layouts.storage import Data, Datasets, by_name, column_names, is_readable
+from ..tokens.render import Renderer
+from .prompts import Prompts
+from .steps import StepHooks
+
+
+_SAMPLE_ROWS = 256
+
+
+def _scan(trainer: Trainer, dataset: Data, name: str, max_rows: int) -> LabelReport:
+    renderer = Renderer(trainer.processing_class, getattr(trainer, "chat_template", None))
+    kwargs = {"tools": getattr(trainer, "tools", None) or None} | trainer.chat_template_kwargs
+    return PromptScan(renderer, trainer.args, kwargs).run(
+        dataset, name, trainer.args.check_labels_max_rows or max_rows
+    )
+
+
+class OnlineHooks(StepHooks):
+    @cached_property
+    def _trl_prompts(self) -> Prompts:
+        return Prompts(weakref.proxy(self))  # so that `del trainer` frees the model at once
+
+    def evaluate(self, eval_dataset: Datasets | str = None, *args: Any, **kwargs: Any) -> dict[str, float]:
+        held = by_name(self.eval_dataset).values()
+        is_new = not isinstance(eval_dataset, dict) and all(eval_dataset is not item for item in held)
+        if self._trl_prompts.has_read and is_new and eval_dataset is not self.train_dataset:
+            eval_dataset = self._trl_prompts.read(eval_dataset, "eval", self.processing_class, self.args)
+        return super().evaluate(eval_dataset, *args, **kwargs)
+
+    def _trl_order(self, keys: Tensor, steps: Tensor, row_numbers: Tensor) -> Tensor:
+        """Return what to sort a generation batch by: the trainer's `keys`, or what keeps a prompt's rows together."""
+        # These losses depend on which rows meet in a batch
+        is_batchwise = getattr(self, "loss_type", None) == "bnpo" or getattr(self, "top_entropy_quantile", 1.0) < 1.0
+        is_batchwise = is_batchwise or self.aux_loss_enabled or getattr(self, "_entropy_bonus_enabled", False)
+        sorts_itself = self.args.max_tokens_per_pass is not None
+        if is_batchwise or sorts_itself or not self.args.prefix_sharing:
+            return keys
+        return steps * len(keys) + row_numbers.to(keys.device)
+
+    def show_labels(self) -> list[LabelReport]:
+        """Print the first prompt of each dataset as the model gets it, with the findings, and return the reports."""
+        reports = []
+        for name, dataset in (by_name(self.train_dataset, "train") | by_name(self.eval_dataset)).items():
+            report = _scan(self, dataset, name, len(dataset) if isinstance(dataset, Dataset) else STREAM_ROWS)
+            report.findings += file_findings(dataset, name, self.args)
+            show(report.render)
+            reports.append(report)
+        return reports
+
+    def _trl_first_findings(self) -> list[Finding]:
+        findings, dataset = super()._trl_first_findings(), self.train_dataset
+        has_prompts = is_readable(dataset) and getattr(self, "rollout_func", None) is None
+        if has_prompts and self.args.check_dataset_labels and "prompt" in column_names(dataset):
+            shown = [finding for report in self.show_labels() for finding in report.findings]
+            return findings + [finding for finding in shown if finding.code != "file_warning"]  # loading logged that
+        is_rereadable = isinstance(dataset, Dataset)  # a stream may keep state
+        if has_prompts and is_rereadable and "prompt" in dataset.column_names:
+            return findings + _scan(self, dataset, "train", _SAMPLE_ROWS).findings
+        return findings
+
+    def _trl_last_rollout(self) -> Rollout | None:
+        metrics = {name: values[-1] for name, values in self._metrics["train"].items() if values}
+        if not metrics.keys() >= {"reward", "frac_reward_zero_std", "completions/clipped_ratio"}:
+            return None
+        unfinished = metrics["completions/clipped_ratio"]
+        has_signal = metrics["frac_reward_zero_std"] < 1 and any(self._logs["advantages"])
+        is_masked = self.args.mask_truncated_completions and unfinished == 1
+        return Rollout(metrics["reward"], has_signal and not is_masked, unfinished, metrics.get("kl"))

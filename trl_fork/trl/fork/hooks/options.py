@@ -1,0 +1,200 @@
+"""The config fields that the fork adds. Each config has one of these classes as a base."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from trl.trainer.base_config import _BaseConfig
+
+from ..checks.labels.codes import CODES
+
+
+@dataclass
+class RowOptions(_BaseConfig):
+    """Of every trainer that reads the public layouts."""
+
+    dataset_columns: dict[str, Any] | str | None = field(
+        default=None,
+        metadata={
+            "help": "For a column name that trl knows, the dataset's column that holds it, such as `{'prompt': "
+            "'frage'}`. `None` leaves a column out."
+        },
+    )
+    skip_bad_rows: bool = field(default=False, init=False)  # a command's flag of that name sets it
+
+    def __post_init__(self) -> None:
+        if isinstance(self.dataset_columns, str):
+            self.dataset_columns = json.loads(self.dataset_columns)
+        super().__post_init__()
+
+
+@dataclass
+class RunOptions(RowOptions):
+    """Of the seven main trainers."""
+
+    check_dataset_labels: bool | None = field(
+        default=None,
+        metadata={
+            "help": "If `None`, a sample of the train and eval datasets is checked before training, and each finding "
+            "is a warning. If `True`, every row is checked, the report is printed, and errors stop the run. "
+            "If `False`, nothing is checked."
+        },
+    )
+    accept_label_findings: list[str] | None = field(
+        default=None,
+        metadata={
+            "help": "Codes of findings, such as `'eos_not_trained'`, that neither stop training nor are warned of."
+        },
+    )
+    check_labels_max_rows: int | None = field(
+        default=None,
+        metadata={
+            "help": "Number of rows that the label check reads. If `None`, the full check reads every row, but "
+            "10,000 of a stream and 200 of a dataset with images."
+        },
+    )
+    prefix_sharing: bool = field(
+        default=False,
+        metadata={
+            "help": "Whether to run each batch as one row without padding, in which any prefix that sequences share, "
+            "images included, is computed once. The results are the same. A model for which they would not "
+            "be is refused."
+        },
+    )
+    max_tokens_per_pass: int | str | None = field(
+        default=None,
+        metadata={
+            "help": 'A number, or "auto" to measure what fits. The rows of each optimizer step are sorted by prefix, '
+            "and run in as few passes as hold this many distinct tokens each. The results are the same. It turns "
+            "`prefix_sharing` on where that is exact."
+        },
+    )
+
+    def _read_checks(self) -> None:
+        if isinstance(self.accept_label_findings, str):
+            self.accept_label_findings = [self.accept_label_findings]
+        if unknown := [code for code in self.accept_label_findings or () if code not in CODES]:
+            raise ValueError(f"Unknown codes in `accept_label_findings`: {unknown}. The codes are {list(CODES)}.")
+        if self.check_labels_max_rows is not None and self.check_labels_max_rows < 1:
+            raise ValueError(f"`check_labels_max_rows` must be at least 1, got {self.check_labels_max_rows}.")
+
+    def _read_budget(self) -> None:
+        # A step that runs out of memory is always run again in smaller passes. `Trainer` would start the run over.
+        self.auto_find_batch_size = False
+        given = self.max_tokens_per_pass
+        if given is None:
+            return
+        if str(given).lower() == "auto":
+            self.max_tokens_per_pass = "auto"
+        elif str(given).isdecimal() and int(given) > 0:
+            self.max_tokens_per_pass = int(given)
+        else:
+            raise ValueError(f'`max_tokens_per_pass` must be at least 1, or "auto". Got {given!r}.')
+        self.prefix_sharing = True
+
+    def __post_init__(self) -> None:
+        self._read_checks()
+        self._read_budget()
+        super().__post_init__()
+
+
+@dataclass
+class _ShuffledOptions(RunOptions):
+    group_by_prefix: bool = field(
+        default=False,
+        metadata={
+            "help": "Whether the rows with a common prompt or image follow each other, so that they meet in a batch. "
+            "The groups are shuffled, and each row appears once an epoch."
+        },
+    )
+
+
+@dataclass
+class RewardOptions(_ShuffledOptions):
+    special_tokens: list[str] | None = field(
+        default=None,
+        metadata={
+            "help": "Tokens to add to the vocabulary, such as those of a `.jinja` chat template. With a LoRA, their "
+            "embedding rows are trained too."
+        },
+    )
+
+
+@dataclass
+class _AnswerOptions(_ShuffledOptions):
+    max_pixels: int | None = field(
+        default=None,
+        metadata={
+            "help": "Largest number of pixels in an image or a video frame after resizing. It is set on the "
+            "processor, and so is saved with the model. Supported for the Qwen-VL, Idefics3 and SmolVLM "
+            "families."
+        },
+    )
+    video_fps: float | None = field(
+        default=None,
+        metadata={
+            "help": "Frames per second to sample from video files. If `None`, the processor's own setting applies."
+        },
+    )
+    freeze_vision_tower: bool = field(
+        default=False,
+        metadata={
+            "help": "Whether to keep the vision encoder of a vision-language model fixed. A `peft_config` then adds "
+            "no adapter to it."
+        },
+    )
+    predict_with_generate: bool = field(
+        default=False,
+        metadata={
+            "help": "Whether `evaluate` and `predict` generate from each row's prompt and score the text. "
+            "`compute_metrics` then gets generated and reference token ids."
+        },
+    )
+    generation_kwargs: dict[str, Any] | str | None = field(
+        default=None,
+        metadata={
+            "help": "Options of `GenerationConfig`. By default, decoding is greedy, stops on the model's stop "
+            "tokens, and makes at most 256 new tokens. The checkpoint's other generation settings are not "
+            "used."
+        },
+    )
+    generation_metrics: list[str] | None = field(
+        default=None,
+        metadata={
+            "help": "Any of `exact_match` (the default), `chrf`, `bleu` and `rouge_l`, or a function (or its import "
+            "path) of the predictions, the references and, by keyword, the rows' other columns."
+        },
+    )
+    generation_max_samples: int | None = field(
+        default=None,
+        metadata={
+            "help": "Number of rows, from the start of each eval dataset, to generate for. If `None`, all of them."
+        },
+    )
+
+    def __post_init__(self) -> None:
+        if isinstance(self.generation_kwargs, str):
+            self.generation_kwargs = json.loads(self.generation_kwargs)
+        super().__post_init__()
+
+
+@dataclass
+class DPOOptions(_AnswerOptions):
+    assistant_only_loss: bool = field(
+        default=False,
+        metadata={
+            "help": "Whether to score only the assistant's turns of an answer, and not the tool results or user "
+            "turns between them."
+        },
+    )
+
+
+@dataclass
+class SFTOptions(_AnswerOptions, RewardOptions):
+    train_each_turn: bool = field(
+        default=False,
+        metadata={
+            "help": "Whether to train each assistant turn after exactly the tokens that the chat template gives as "
+            "its prompt."
+        },
+    )

@@ -1,0 +1,150 @@
+"""Run a trainer's steps in passes: always with `max_tokens_per_pass`, and otherwise once memory has run out."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import wraps
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from trl.trainer.utils import use_adapter
+
+from ..common.isolation import swapped
+from ..compute.passes.calls import CallRows, CannotSplit, OnHost, Recorder, Replayer
+from ..compute.passes.inference import inference_of
+from ..compute.passes.step import MicroBatch, Policy
+from ..compute.sharing.host import moved
+from ..compute.sharing.parts import plain
+from ..compute.sharing.planning import PIXELS
+
+
+if TYPE_CHECKING:
+    from .steps import StepHooks
+
+
+def loss_obstacle(trainer: "StepHooks") -> str | None:
+    """Say why a row's loss may depend on the other rows of its micro-batch, if it may."""
+    args = trainer.args
+    for name in ("compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies"):
+        method = getattr(trainer, name, None)
+        if method is not None and not method.__module__.startswith("trl.trainer."):
+            return f"`{name}` is overridden, so a row's loss may depend on the other rows of its micro-batch"
+    if getattr(trainer, "aux_loss_enabled", False):
+        return "the router's loss depends on which rows share a micro-batch, unless `router_aux_loss_coef=0`"
+    if {"aot", "aot_unpaired"} & set(getattr(trainer, "loss_types", ())):
+        return "the `aot` losses sort the rows of a micro-batch"
+    if "sft" in getattr(trainer, "loss_types", ()) and args.use_weighting:
+        return "`use_weighting` weighs the `sft` loss by the other rows of a micro-batch"
+    if getattr(args, "top_entropy_quantile", 1.0) < 1.0 or getattr(args, "use_adaptive_entropy", False):
+        return "`top_entropy_quantile` and `use_adaptive_entropy` depend on which rows share a micro-batch"
+    if trainer.label_smoother is not None or callable(trainer.compute_loss_func):
+        return "`label_smoothing_factor` and `compute_loss_func` need the logits of a whole micro-batch"
+    return None
+
+
+@dataclass
+class TrainerObjective:
+    """A trainer's loss, as a `Step` needs it. `training_step` is that of `Trainer`, for the step's model."""
+
+    trainer: "StepHooks"
+    training_step: Callable[..., Tensor]
+    num_items_in_batch: Tensor | int | None
+
+    def __post_init__(self) -> None:
+        self.compute_loss = self.trainer.compute_loss
+
+    def loss(
+        self, batch: MicroBatch, policy: Policy, reference: Policy | None = None, with_metrics: bool = True
+    ) -> Tensor:
+        stand_in = {} if reference is None else {"ref_model": reference}
+        with swapped(self.trainer, _trl_loss_only=not with_metrics, **stand_in):
+            return self.compute_loss(policy, batch, num_items_in_batch=self.num_items_in_batch)
+
+    def backward(self, loss: Callable[[], Tensor]) -> Tensor:
+        offloading = getattr(self.trainer, "maybe_activation_offload_context", nullcontext())  # good for one pass
+        with swapped(self.trainer, compute_loss=lambda *_, **__: loss(), _prepare_inputs=dict), offloading:
+            return self.training_step({}, self.num_items_in_batch)
+
+    def units(self, batch: MicroBatch, size: int) -> list[list[int]]:
+        if "advantages" in batch:
+            # RLOO has its KL term in the rewards
+            has_other_terms = "ref_per_token_logps" in batch or getattr(self.trainer, "_entropy_bonus_enabled", False)
+            has_gradient = batch["advantages"].reshape(size, -1).ne(0).any(1) | has_other_terms
+            return has_gradient.nonzero().tolist()
+        if self.trainer._name in ("DPO", "Reward"):
+            return [[row, row + size // 2] for row in range(size // 2)]
+        return [[row] for row in range(size)]
+
+    @contextmanager
+    def reference(self) -> Iterator[nn.Module]:
+        if self.trainer.ref_model is not None:
+            yield self.trainer.ref_model
+            return
+        model = self.trainer.accelerator.unwrap_model(self.trainer.model)
+        with use_adapter(model, adapter_name="ref" if "ref" in model.peft_config else None):
+            yield self.trainer.model
+
+    def needs_every_row(self) -> bool:
+        return self.trainer._name not in ("GRPO", "RLOO") or self.trainer.args.logging_strategy != "no"
+
+
+def probe_forward(trainer: "StepHooks", inputs: dict[str, Tensor]) -> Tensor:
+    inputs = moved(inputs, trainer.args.device)
+    with trainer.accelerator.autocast():
+        if trainer._name == "Reward":
+            return trainer.model_wrapped(**inputs, use_cache=False).logits
+        return trainer.model_wrapped(**inputs, labels=inputs["input_ids"], fused_lm_head=True).log_probs
+
+
+def _scoring(trainer: "StepHooks") -> AbstractContextManager[None]:
+    inference = inference_of(trainer)
+    if trainer.args.torch_compile and inference.budget.scoring is None:  # another `forward` would be compiled anew
+        return nullcontext()
+    others = getattr(trainer, "ref_model", None), *getattr(trainer, "reward_funcs", ())
+    return inference.scoring(trainer.model, *others)
+
+
+def scores_in_parts(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorates a trainer's method whose calls of a model without gradients are to stay within memory."""
+
+    @wraps(method)
+    def wrapper(trainer: "StepHooks", *args: Any, **kwargs: Any) -> Any:
+        with _scoring(trainer):
+            return method(trainer, *args, **kwargs)
+
+    return wrapper
+
+
+def scores_together(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorates a method that scores rows a micro-batch at a time, so that under a budget all of them share prefixes."""
+
+    @wraps(method)
+    def wrapper(trainer: "StepHooks", model: nn.Module | Replayer, *args: Any, **kwargs: Any) -> Any:
+        inference = inference_of(trainer)
+        has_budget = trainer._trl_passes is not None and trainer._trl_passes.can_split and inference.budget.scoring
+        if has_budget and isinstance(model, nn.Module) and not torch.is_grad_enabled():
+            recorder, rows = Recorder(), None
+            with suppress(CannotSplit):
+                method(trainer, recorder, *args, **kwargs)
+                rows = CallRows(recorder.calls, model)
+            if inference.all_can_split(rows is not None) and rows is not None:
+                runner = model if inference.in_lockstep else plain(model)
+                with trainer.accelerator.autocast():
+                    inference.score(rows, list(range(len(rows))), runner, trainer.args.device)
+                model = Replayer(recorder.calls)
+        return method(trainer, model, *args, **kwargs)
+
+    return wrapper
+
+
+def prepared_batch(trainer: "StepHooks", model: nn.Module, inputs: Any, pixels_wait: bool) -> MicroBatch:
+    """Do what `Trainer.training_step` does before the loss. An online trainer generates here."""
+    model.train()
+    if callable(getattr(trainer.optimizer, "train", None)):
+        trainer.optimizer.train()
+    if not (pixels_wait and isinstance(inputs, Mapping)):
+        return trainer._prepare_inputs(inputs)
+    waiting = {name: OnHost(inputs[name]) for name in PIXELS if isinstance(inputs.get(name), Tensor)}
+    return trainer._prepare_inputs({**inputs, **waiting})

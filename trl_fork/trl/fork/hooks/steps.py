@@ -1,0 +1,107 @@
+"""What the mixins of the offline and the online trainers have in common."""
+
+from collections.abc import Iterator
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+import torch
+from accelerate.data_loader import DataLoaderShard
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from transformers import Trainer
+
+from ..compute.passes.running import Passes
+from ..compute.passes.step import Step
+from ..compute.sharing.host import moved
+from ..compute.sharing.planning import PIXELS
+from ..compute.sharing.support import set_prefix_sharing, sharing_of
+from ..data.layouts.storage import Datasets
+from .base import whole_dataset
+from .engines import touch_all_weights
+from .memory import Memory, advising, passes_for
+from .passes import TrainerObjective, loss_obstacle, prepared_batch, probe_forward, scores_in_parts
+
+
+_MEANS = ("loss", "reward", "accuracy", "margin", "rewards/accuracies", "rewards/margins", "exact_match")
+
+
+def _plans_on_host(trainer: Trainer) -> bool:
+    return sharing_of(trainer.model) is not None or bool(getattr(trainer.args, "max_tokens_per_pass", None))
+
+
+class StepHooks(Trainer):
+    _trl_passes: Passes | None = None
+    _trl_step: Step | None = None
+    _trl_loss_only = False  # while a loss is computed again, or before all its rows are known
+
+    def _trl_set_up_steps(self) -> None:
+        """Call it once the trainer has its models and knows its loss."""
+        models = [self.model, getattr(self, "ref_model", None)]
+        touch_all_weights(self, *models)
+        set_prefix_sharing(self, models, self.args.prefix_sharing, getattr(self, "_is_vision_dataset", False))
+        self._trl_passes = passes_for(self, self.model, loss_obstacle(self))
+
+    def get_train_dataloader(self) -> DataLoader:
+        loader = super().get_train_dataloader()
+        if isinstance(loader, DataLoaderShard) and _plans_on_host(self):
+            loader.device = None
+        return loader
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        self._trl_step = None
+        if _plans_on_host(self):
+            # Under a budget, pixels go to the device with their pass
+            staying = PIXELS if getattr(self.args, "max_tokens_per_pass", None) else ()
+            epoch_iterator = (moved(batch, device, staying) for batch in epoch_iterator)
+        return super().get_batch_samples(epoch_iterator, num_batches, device)
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            with advising(self, self._trl_passes):
+                return super()._inner_training_loop(*args, **kwargs)
+        finally:
+            self._trl_step = None
+
+    @scores_in_parts
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        return super().prediction_step(*args, **kwargs)
+
+    @scores_in_parts
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Tensor | int | None = None) -> Tensor:
+        passes = self._trl_passes
+        if passes is None or not self.is_in_train or not passes.can_split:
+            return super().training_step(model, inputs, num_items_in_batch)
+        if not self.args.max_tokens_per_pass and not passes.processes.can_repeat_step(model):
+            return super().training_step(model, inputs, num_items_in_batch)
+        is_last = self.accelerator.sync_gradients
+        memory = Memory(self, passes, partial(probe_forward, self))
+        with memory.naming_long_rows(whole_dataset(self, self.train_dataset)):
+            if self._trl_step is None:
+                model.train()
+                memory.choose_budget()
+                objective = TrainerObjective(self, partial(super().training_step, model), num_items_in_batch)
+                self._trl_step = Step(passes, model, objective)
+            step, self.accelerator.sync_gradients = self._trl_step, is_last
+            self._trl_step = None if is_last else step
+            return step.add(prepared_batch(self, model, inputs, passes.budget.training is not None), is_last)
+
+    def evaluate(
+        self,
+        eval_dataset: Datasets | str = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+        **kwargs: Any,
+    ) -> dict[str, float]:
+        """Give a mixture's held-out rows one value of each main metric, beside that of each source."""
+        metrics = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix, **kwargs)
+        names = self.eval_dataset if eval_dataset is None and isinstance(self.eval_dataset, dict) else ()
+        sources = {f"{metric_key_prefix}_{name}": name.rows for name in names if hasattr(name, "rows")}
+        means = {}
+        for metric in _MEANS if sources else ():
+            values = [metrics.get(f"{prefix}_{metric}") for prefix in sources]
+            if None not in values:
+                means[f"{metric_key_prefix}_{metric}"] = fmean(values, list(sources.values()))
+        if means:
+            self.log(dict(means))
+        return metrics | means

@@ -1,0 +1,1 @@
+"""The steps of PPO, which `trl.experimental.ppo` runs."""

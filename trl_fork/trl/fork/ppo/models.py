@@ -1,0 +1,89 @@
+"""Load PPO's models from paths, and make the critic that the user did not give."""
+
+from typing import Any
+
+import torch
+from accelerate.utils import is_peft_model
+from torch import nn
+from transformers import PreTrainedModel, TrainingArguments
+from transformers.integrations import is_deepspeed_zero3_enabled
+
+from trl.trainer.utils import frozen_copy, get_config_model_id
+
+from ..adapters.stages import load_stage
+from ..common.escaping import warn
+from .batches import backbone, plain_model
+
+
+def load_model(model: str | PreTrainedModel | None, args: TrainingArguments, is_scorer: bool = False) -> Any:
+    """Load `model` if it is a path. A revision belongs to the policy alone."""
+    if not isinstance(model, str):
+        return model
+    kwargs = {"trust_remote_code": args.trust_remote_code} | (args.model_init_kwargs or {})
+    if args.distributed_state.num_processes > 1 or args.deepspeed_plugin is not None:
+        kwargs["device_map"] = None
+    if is_scorer:
+        kwargs["revision"] = None
+    return load_stage(model, is_scorer, **kwargs)
+
+
+def copy_of(model: PreTrainedModel, args: TrainingArguments) -> Any:
+    """A copy of `model` as it is now, with the same weights trainable."""
+    if is_deepspeed_zero3_enabled():
+        warn(
+            "ZeRO-3's shards cannot be copied, so a model is loaded again. Changes made since loading it are not in that."
+        )
+        return load_model(get_config_model_id(model.config), args, hasattr(plain_model(model), "score"))
+    result = frozen_copy(model)
+    for weight, original in zip(result.parameters(), model.parameters(), strict=True):
+        weight.requires_grad_(original.requires_grad)
+        if not original.requires_grad and type(original) is nn.Parameter:
+            weight.data = original.data  # what neither trains is kept once
+    return result.train()
+
+
+class Critic(nn.Module):
+    """A language model's backbone, under a head that starts at zero."""
+
+    base_model_prefix = "model"
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        self.model, self.config = backbone(model), model.config
+        embeddings = self.model.get_input_embeddings().weight
+        size = model.config.get_text_config().hidden_size
+        self.score = nn.Linear(size, 1, bias=False, dtype=embeddings.dtype, device=embeddings.device)
+        nn.init.zeros_(self.score.weight)
+        if places := getattr(model, "hf_device_map", None):
+            self.hf_device_map = places
+
+
+def _lora_like(policy: PreTrainedModel) -> Any:
+    from peft import LoraConfig
+
+    config = policy.active_peft_config
+    options: dict[str, Any] = (
+        {"r": config.r, "lora_alpha": config.lora_alpha} if isinstance(config, LoraConfig) else {}
+    )
+    return LoraConfig(task_type="SEQ_CLS", target_modules="all-linear", **options)
+
+
+def default_critic(
+    policy: PreTrainedModel, reward_model: PreTrainedModel | None, args: TrainingArguments
+) -> nn.Module:
+    """`reward_model` is the reward model if that can read all that the policy reads, and otherwise `None`."""
+    with torch.random.fork_rng():
+        if reward_model is None:
+            return Critic(copy_of(policy, args))
+        critic = copy_of(reward_model, args)
+        if is_peft_model(critic):
+            critic.set_adapter(critic.active_adapter)  # which makes it trainable
+        elif is_peft_model(policy):
+            from peft import get_peft_model
+
+            critic = get_peft_model(critic, _lora_like(policy))
+        else:
+            for weight in critic.parameters():
+                weight.data = weight.data.clone()
+                weight.requires_grad_(weight.is_floating_point())
+        return critic

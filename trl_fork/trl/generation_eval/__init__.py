@@ -1,1 +1,0 @@
-"""Generate from the prompts of an eval dataset, and score the text."""

@@ -1,1 +1,0 @@
-"""Where our modules meet the trainers: the mixins and decorators that upstream's files name."""

@@ -1,1 +1,0 @@
-"""The config fields that several trainers share, each defined once."""
