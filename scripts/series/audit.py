@@ -54,4 +54,7 @@ def _public_names(repo: Repo, commit: str) -> set[str]:
 
 def public_changes(repo: Repo) -> list[str]:
     old, new = _public_names(repo, "old-base"), _public_names(repo, "base")
-    return [f"removed  {name}" for name in sorted(old - new)] + [f"added    {name}" for name in sorted(new - old)]
+    # A class that has come or gone is listed, and its fields are not
+    kept = {name.partition(".")[0] for name in old} & {name.partition(".")[0] for name in new}
+    changed = [name for name in sorted(old ^ new) if name.startswith("trl.") or name.partition(".")[0] in kept]
+    return sorted(f"{'removed' if name in old else 'added':<9}{name}" for name in changed)

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+from collections import Counter
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -73,18 +74,32 @@ def begin(repo: Repo, state: State) -> None:
         repo.run("branch", "--force", branch, "base")
 
 
+def _change(before: bytes, after: bytes) -> Counter[bytes]:
+    """How many times each line is added or removed."""
+    lines = Counter(after.splitlines())
+    lines.subtract(before.splitlines())
+    return lines
+
+
 def _wiggle(repo: Repo, file: str) -> bool:
-    """git stops for changes on neighbouring lines. wiggle stops only for changes to the same line."""
+    """
+    git stops for changes on neighbouring lines, and wiggle does not.
+
+    Its result is taken only if that adds and removes just the lines that the patch did.
+    """
     if shutil.which("wiggle") is None:
         return False
+    old, new, patched = (repo.attempt("show", f":{stage}:{file}").stdout for stage in (1, 2, 3))
     with tempfile.TemporaryDirectory() as folder:
-        sides = [Path(folder, stage) for stage in "213"]  # the new release, the old one, and the patched old one
-        for side in sides:
-            side.write_bytes(repo.attempt("show", f":{side.name}:{file}").stdout)
-        result = subprocess.run(["wiggle", "--merge", "--lines", "--no-ignore", *sides], capture_output=True)
-    if result.returncode == 0:
-        (repo.path / file).write_bytes(result.stdout)
-    return result.returncode == 0
+        for name, content in {"new": new, "old": old, "patched": patched}.items():
+            Path(folder, name).write_bytes(content)
+        for unit in ("--lines", "--words"):
+            command = ["wiggle", "--merge", unit, "--no-ignore", "new", "old", "patched"]
+            result = subprocess.run(command, cwd=folder, capture_output=True)
+            if result.returncode == 0 and _change(new, result.stdout) == _change(old, patched):
+                (repo.path / file).write_bytes(result.stdout)
+                return True
+    return False
 
 
 def _with_markers(repo: Repo, files: list[str]) -> list[str]:

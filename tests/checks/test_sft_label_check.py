@@ -83,7 +83,7 @@ def test_clean_data_has_no_findings_and_the_loaders_count(rows, options):
             TOKENS | {"completion_mask": [0, 0, 0, 1, 1]},
             "prompt_trained",
         ),
-        (PLAIN[0], {"prompt": "<s>Hi", "completion": "!"}, "duplicate_special_token"),
+        (PLAIN[0], {"prompt": "<s><s>Hi", "completion": "!"}, "duplicate_special_token"),
         (CHAT[0], CHAT[0] | {"completion": assistant(f"Yes{EOS}")}, "duplicate_special_token"),
         (PLAIN[0], {"prompt": "Hi", "completion": " "}, "empty_completion"),
         (MESSAGES[0], {"messages": user("Hi") + assistant("")}, "empty_completion"),

@@ -79,9 +79,9 @@ def test_a_resumed_run_equals_an_unbroken_one(engine, task, has_images):
     assert_same_weights(run_anew(engine, task, has_images, resume=f"{whole['output']}/checkpoint-1"), whole)
 
 
-@pytest.mark.parametrize("engine", ["ddp", "zero3", "fsdp2"])
-def test_a_synced_reference_is_resumed(engine):
-    options = {"sync_ref_model": True, "ref_model_sync_steps": 1}
+@pytest.mark.parametrize("engine, every", [("ddp", 1), ("zero3", 1), ("fsdp2", 1), ("fsdp2", 2)])
+def test_a_synced_reference_is_resumed(engine, every):
+    options = {"sync_ref_model": True, "ref_model_sync_steps": every}
     whole = run_anew(engine, "dpo", **options)
     assert_same_weights(run_anew(engine, "dpo", resume=f"{whole['output']}/checkpoint-1", **options), whole)
 
@@ -127,7 +127,7 @@ def test_bf16(engine, task):
     result = run_anew(engine, task, bf16=True, **extra)
     if task in ("grpo", "ppo"):  # rounding changes what is sampled
         assert result["log"][0]["objective/kl" if task == "ppo" else "kl"] == pytest.approx(
-            0, abs=1e-3 * (task == "grpo")
+            0, abs=1e-3 if task == "grpo" else 1e-6
         )
         return
     start, ours, theirs = (

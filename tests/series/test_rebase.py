@@ -106,7 +106,7 @@ def test_public_names_and_options_are_listed(fork):
     fork.series("rebase", "--no-test")
     fork.release("1.2", {"trl/a_config.py": config.format("speed")})
     output = fork.series("rebase", "--no-test")
-    assert "removed  Config.rate\n  removed  trl.unrelated\n  added    Config.speed" in output
+    assert "added    Config.speed\n  removed  Config.rate\n  removed  trl.unrelated" in output
 
 
 def test_failing_tests_can_be_given_up_on(fork):

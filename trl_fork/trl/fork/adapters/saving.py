@@ -130,12 +130,3 @@ def restore_stack(model: "PeftModel", checkpoint: str | Path) -> bool:
 
     set_peft_model_state_dict(model, safetensors.torch.load_file(path))
     return True
-
-
-def restore_adapter(model: "PeftModel", checkpoint: str) -> None:
-    """If a checkpoint has the reference's adapter in a folder, older `Trainer`s load that one and forget the policy's."""
-    folder = Path(checkpoint)
-    if is_peft_model(model) and "default" in model.peft_config and (folder / "ref").is_dir():
-        from peft import load_peft_weights, set_peft_model_state_dict
-
-        set_peft_model_state_dict(model, load_peft_weights(str(folder), device="cpu"))

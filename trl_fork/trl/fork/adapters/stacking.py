@@ -29,6 +29,7 @@ _CARRIED = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
     *("modules_to_save", "trainable_token_indices", "ensure_weight_tying", "inference_mode", "runtime_config"),
 }
+_TAKEN_FROM_BASE = ("pissa", "olora", "corda", "astra", "lora_ga")  # initializations
 
 
 @dataclass
@@ -66,6 +67,11 @@ class _Hold:
             self._hook(weight)
 
 
+def is_taken_from_base(config: Any) -> bool:
+    """Whether an adapter starts as a part of the base's weights, which those then lack."""
+    return str(getattr(config, "init_lora_weights", "")).lower().startswith(_TAKEN_FROM_BASE)
+
+
 def _layers(model: "PeftModel") -> dict[str, Any]:
     from peft.tuners.lora import LoraLayer
 
@@ -82,11 +88,9 @@ def _refuse(reason: str) -> NoReturn:
 def _refuse_unless_plain(config: Any) -> None:
     from peft import LoraConfig
 
-    from trl.trainer.utils import changes_base_weights
-
     if not isinstance(config, LoraConfig) or config.peft_type != "LORA":
         _refuse(f"one is a {type(config).__name__}")
-    if changes_base_weights(config) or config.init_lora_weights not in (True, False, "gaussian", "orthogonal"):
+    if config.init_lora_weights not in (True, False, "gaussian", "orthogonal"):
         _refuse(f"one has `init_lora_weights={config.init_lora_weights!r}`")
     default = LoraConfig()
     for name in (field.name for field in fields(config) if field.name not in _CARRIED):
@@ -233,8 +237,6 @@ def continue_adapter(model: "PeftModel", peft_config: Any) -> tuple[Any, Any]:
     Where the new adapter needs our care, it is already on the returned model, and the config is `None`. The trainer then
     takes a copy of that adapter as its reference.
     """
-    from trl.trainer.utils import changes_base_weights
-
     if not hasattr(peft_config, "peft_type"):
         return model, peft_config
     if is_peft_model(model):
@@ -243,7 +245,7 @@ def continue_adapter(model: "PeftModel", peft_config: Any) -> tuple[Any, Any]:
         peft_config = copy.deepcopy(peft_config)
         peft_config.revision = peft_config.revision or revision
     # LoftQ quantizes the base too, so its start cannot be subtracted. PEFT repeats it on loading.
-    if changes_base_weights(peft_config) and peft_config.init_lora_weights != "loftq":
+    if is_taken_from_base(peft_config):
         import peft
 
         return remember_start(peft.get_peft_model(model, peft_config)), None

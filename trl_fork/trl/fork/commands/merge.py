@@ -10,11 +10,12 @@ from typing import Any
 import torch
 import transformers
 
-from trl.trainer.utils import changes_base_weights, create_model_from_path
+from trl.trainer.utils import create_model_from_path
 
 from ..adapters.folders import is_adapter_folder
 from ..adapters.loading import load_adapter_folder
 from ..adapters.merging import merged, probe_logits, refuse_different
+from ..adapters.stacking import is_taken_from_base
 from ..adapters.stages import saved_processor
 from ..adapters.stops import add_stop_token
 from ..common.escaping import escape
@@ -58,7 +59,8 @@ def merge(folder: str, output_dir: str, dtype: str, trust_remote_code: bool, tok
     saved_dtype = str(base.dtype or "float32").removeprefix("torch.")
     dtype = saved_dtype if dtype == "auto" else dtype
     # Nothing may be rounded before the sum is, so the base stays in half precision only if it is saved and written so
-    held_dtype = dtype if dtype == saved_dtype and not changes_base_weights(config) else "float32"
+    changes_base = is_taken_from_base(config) or getattr(config, "init_lora_weights", None) == "loftq"
+    held_dtype = dtype if dtype == saved_dtype and not changes_base else "float32"
     loading = options | {"device_map": None} | ({"num_labels": 1} if config.task_type == "SEQ_CLS" else {})
     kind = transformers.AutoModelForSequenceClassification if config.task_type == "SEQ_CLS" else None
     model = load_adapter_folder(folder, kind, _dequantized, dtype=held_dtype, **loading)

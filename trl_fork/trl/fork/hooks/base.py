@@ -1,9 +1,11 @@
 """The mixin of every trainer: each `train()` is a watched `Run`, and an adapter is saved and restored whole."""
 
+import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import fmean
 from typing import Any, cast
 
 from accelerate.logging import get_logger
@@ -11,7 +13,7 @@ from accelerate.utils import gather_object, is_peft_model
 from transformers import PreTrainedModel, Trainer
 
 from ..adapters.folders import refuse_mixed_folder
-from ..adapters.saving import export_adapter, restore_adapter, restore_stack
+from ..adapters.saving import export_adapter, restore_stack
 from ..checkpoints.record import RunRecord, data_digest, settings_of, weights_digest
 from ..checkpoints.run import Run
 from ..checks.labels.overlap import overlap
@@ -25,6 +27,7 @@ from .overrides import warn_of_idle_overrides
 logger = get_logger(__name__)
 
 _OVERLAP_SECONDS = 1.0
+_NO_MEAN = re.compile(r"time$|_per_second$|num_|(^|[/_])(min|max)([/_]|$)")
 
 
 def whole_dataset(trainer: Trainer, dataset: Data) -> Data:
@@ -71,6 +74,21 @@ def running(trainer: "BaseHooks", resume_from_checkpoint: str | Path | bool | No
     finally:
         trainer.remove_callback(run)
         trainer._trl_run = None
+
+
+def means_of_sets(trainer: Trainer, sets: object, metrics: dict[str, float], prefix: str) -> dict[str, float]:
+    """With several eval sets, give each metric that they all have a value for the whole: its mean, weighted by rows."""
+    if not isinstance(sets, dict) or not sets:
+        return {}
+    wholes = [whole_dataset(trainer, dataset) for dataset in sets.values()]
+    rows = [len(whole) if isinstance(whole, Sized) else sum(1 for _ in whole) for whole in wholes]
+    first = f"{prefix}_{next(iter(sets))}_"
+    means = {}
+    for metric in (key.removeprefix(first) for key in metrics if key.startswith(first)):
+        values = [metrics.get(f"{prefix}_{name}_{metric}") for name in sets]
+        if None not in values and not _NO_MEAN.search(metric):
+            means[f"{prefix}_{metric}"] = fmean(cast(list[float], values), rows)
+    return means
 
 
 class BaseHooks(Trainer):
@@ -137,11 +155,8 @@ class BaseHooks(Trainer):
             export_adapter(self.model, output_dir or self.args.output_dir)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: PreTrainedModel | None = None) -> None:
-        if not self.is_fsdp_enabled and restore_stack(self.model, resume_from_checkpoint):
-            return
-        super()._load_from_checkpoint(resume_from_checkpoint, model)
-        if not (self.is_deepspeed_enabled or self.is_fsdp_enabled):
-            restore_adapter(self.model, resume_from_checkpoint)
+        if self.is_fsdp_enabled or not restore_stack(self.model, resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         super()._load_rng_state(checkpoint)

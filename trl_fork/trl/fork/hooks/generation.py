@@ -94,10 +94,11 @@ def with_generation(evaluate: Callable[..., dict[str, float]]) -> Callable[..., 
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         if self._trl_questions is None or dataset is None:
             return evaluate(self, eval_dataset, ignore_keys, metric_key_prefix)
+        if dataset is self.eval_dataset and isinstance(dataset, dict):  # `Trainer` comes back with each name
+            return evaluate(self, None, ignore_keys, metric_key_prefix)
         if isinstance(dataset, dict):
             metrics: dict[str, float] = {}
             for name, item in dataset.items():
-                item = name if dataset is self.eval_dataset else item
                 metrics |= wrapper(self, item, ignore_keys, f"{metric_key_prefix}_{name}")
             return metrics
         rows = self.eval_dataset[dataset] if isinstance(dataset, str) else dataset

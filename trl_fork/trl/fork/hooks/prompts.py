@@ -1,17 +1,18 @@
 """Give GRPO and RLOO the prompts that the other trainers are taught on."""
 
-from dataclasses import dataclass, field, replace
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from accelerate.utils import send_to_device
 from datasets import IterableDataset
 from transformers import ProcessorMixin, Trainer, TrainingArguments
 
 from trl.trainer.utils import global_then_local_main_first
 
 from ..data.bad_rows import BadRows
-from ..data.example import COLUMNS, Content, Example
+from ..data.example import COLUMNS, Content, Example, digest
 from ..data.layouts.known import best_layout, known_layouts
 from ..data.layouts.reader import Reader
 from ..data.layouts.storage import Data, column_names, each_dataset, is_readable
@@ -19,14 +20,14 @@ from ..data.media.loading import load_image
 from ..data.media.rows import MEDIA_COLUMNS, Row, has_video
 from ..data.media.scanning import NEEDS_VISION_MODEL, naming_row, refuse_media, with_columns
 from ..data.task import Task
-from ..tokens.collate import TOKEN_TYPES, Batcher, joined, process
+from ..tokens.collate import process
 from ..tokens.render import Encoded, ProcessingClass, Renderer
 from ..tokens.screen import screened_prompts
+from .pixels import PIXELS, RowMedia, types_by_id
 
 
 _GIVEN = "trl_given_"  # before the name of a copy of a column that reading may change
 _CHANGED = ("tools", "chat_template_kwargs", "history", "video", "videos")
-VIDEOS = "videos"  # the key under which a batch has each row's video inputs
 
 
 def _copies(names: list[str], row: Row) -> Row:
@@ -49,21 +50,17 @@ def _as_given(row: Row) -> dict[str, Any]:
     return {name: value for name, value in row.items() if not name.startswith(_GIVEN)} | given
 
 
-def _is_of_video(name: str) -> bool:
-    return "video" in name or name == "second_per_grid_ts"
-
-
 def _tool_name(tool: Any) -> str:
     return tool.get("function", tool).get("name") if isinstance(tool, dict) else tool.__name__
 
 
 @dataclass
 class _Generating:
-    """The rows that are being generated from, and what their prompts need in a forward pass."""
+    """The rows that are being generated from."""
 
     rows: list[Row]
     examples: list[Example]
-    inputs: dict[str, Any] = field(default_factory=dict)
+    media: list[RowMedia] | None = None  # once they are rendered
 
 
 class Prompts:
@@ -72,7 +69,6 @@ class Prompts:
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
         self.has_read = False
-        self.videos: list[dict[str, Any]] | None = None  # the inputs of each row that is being scored
         self._batch: _Generating | None = None
 
     def read(self, dataset: Data, name: str, processing_class: object, args: TrainingArguments) -> Data:
@@ -118,7 +114,7 @@ class Prompts:
 
     def begin_batch(self, rows: list[Row]) -> list[Row]:
         """Return the rows with a placeholder in the prompt for each image, and the images decoded in `images`."""
-        self._batch = self.videos = None
+        self._batch = None
         if not self.has_read or not all("prompt" in row for row in rows):
             return rows
         if getattr(self.trainer, "rollout_func", None) is not None:
@@ -172,49 +168,64 @@ class Prompts:
         kwargs = self.trainer.chat_template_kwargs | read.template_kwargs | {"tools": tools or None}
         return replace(example, template_kwargs=kwargs)
 
-    def _video_inputs(self, renderer: Renderer, row: Encoded) -> dict[str, Any]:
-        if not row.example.media.videos:
-            return {}
-        _, inputs = process(renderer, [row], [row.example.media.decode(self.trainer.processing_class)])
-        if "pixel_values_videos" not in inputs:
+    def _processed(self, renderer: Renderer, row: Encoded) -> tuple[list[int], RowMedia]:
+        media = row.example.media
+        if not media:
+            return row.sequences[0].ids, RowMedia([], {})
+        with naming_row(None):
+            (per_token,), inputs = process(renderer, [row], [media.decode(self.trainer.processing_class)])
+        if media.videos and "pixel_values_videos" not in inputs:
             raise ValueError(f"{self.trainer._name} cannot train this model on video. Pass the frames as `images`.")
-        return {name: value for name, value in inputs.items() if _is_of_video(name)}
+        ids = per_token["input_ids"]
+        return ids.tolist(), RowMedia(media.images, inputs | types_by_id(ids, per_token))
 
-    def render(self, prompts: list[Any]) -> tuple[list[list[int]], list[Any] | None, dict[str, Any]] | None:
+    def render(self, prompts: list[Any]) -> tuple[list[list[int]], list[RowMedia] | None] | None:
         """Return what `_tokenize_prompts` does, or `None` for prompts that are not those of a batch of rows."""
         if self._batch is None or len(prompts) != len(self._batch.rows):
             return None
         renderer = Renderer(self.trainer.processing_class, getattr(self.trainer, "chat_template", None))
         examples = list(map(self._example, prompts, range(len(prompts))))
-        if not any(example.media for example in examples):
-            return [row.sequences[0].ids for row in renderer.prompts(examples)], None, {}
-        renderer.beside_media = True
+        renderer.beside_media = any(example.media for example in examples)
         rows = renderer.prompts(examples)
-        tokens, media = Batcher(renderer, padding_side="left")(rows, [None] * len(rows))
-        types = {name: tokens[name] for name in TOKEN_TYPES if name in tokens}
-        self._batch.inputs = types | {name: value for name, value in media.items() if not _is_of_video(name)}
-        if any(example.media.videos for example in examples):
-            self.videos = [self._video_inputs(renderer, row) for row in rows]
-        unpadded = {
-            name: [row[mask.bool()].tolist() for row, mask in zip(tokens[name], tokens["attention_mask"], strict=True)]
-            for name in ("input_ids", *types)
-        }
-        blank: list[Any] | None = None if self.trainer.args.use_vllm else []
-        images = [example.media.images or blank for example in examples]
-        return unpadded.pop("input_ids"), images if any(images) else None, unpadded | media
+        if not renderer.beside_media:
+            return [row.sequences[0].ids for row in rows], None
+        keys = list(map(_key, rows))  # which are equal for the copies of a prompt
+        processed = {key: self._processed(renderer, row) for key, row in dict(zip(keys, rows, strict=True)).items()}
+        self._batch.media = [processed[key][1] for key in keys]
+        return [list(processed[key][0]) for key in keys], self._batch.media
 
-    def rendered_inputs(self) -> dict[str, Any]:
-        return {} if self._batch is None else send_to_device(self._batch.inputs, self.trainer.args.device)
+    def rendered_media(self) -> list[RowMedia] | None:
+        return None if self._batch is None else self._batch.media
 
-    def end_batch(self) -> dict[str, Any]:
-        """What the scored batch has to carry to the steps that train on it."""
+    def end_batch(self) -> None:
         self._batch = None
-        return {} if self.videos is None else {VIDEOS: self.videos}
 
-    def with_own_media(self, inputs: dict[str, Any], start: int, end: int) -> dict[str, Any]:
-        """Give some rows of the batch that is being scored their videos, and no image inputs if they have no image."""
-        if "pixel_values" in inputs and not len(inputs["pixel_values"]):
-            inputs = {name: value for name, value in inputs.items() if not name.startswith(("pixel", "image"))}
-        rows = [row for row in (self.videos or ())[start:end] if row]
-        videos = {name: joined([row[name] for row in rows]) for name in (rows[0] if rows else ())}
-        return inputs | send_to_device(videos, self.trainer.args.device)
+
+def _key(row: Encoded) -> object:
+    media = row.example.media
+    videos = [video if isinstance(video, str) else id(video) for video in media.videos]
+    return row.sequences[0].text, digest([[image, getattr(image, "size", None)] for image in media.images]), *videos
+
+
+def reads_prompts(generate: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
+    """Decorates `_generate_and_score_completions`."""
+
+    @functools.wraps(generate)
+    def wrapper(trainer: Trainer, inputs: list[Row]) -> dict[str, Any]:
+        batch = generate(trainer, trainer._trl_prompts.begin_batch(inputs))
+        trainer._trl_prompts.end_batch()
+        if "images" in batch and all(isinstance(row, RowMedia) for row in batch["images"]):
+            batch[PIXELS] = [row.inputs for row in batch["images"]]
+        return batch
+
+    return wrapper
+
+
+def renders_prompts(tokenize: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorates `_tokenize_prompts`, which is then left with the prompts that are not those of rows."""
+
+    @functools.wraps(tokenize)
+    def wrapper(trainer: Trainer, prompts: list[Any]) -> Any:
+        return trainer._trl_prompts.render(prompts) or tokenize(trainer, prompts)
+
+    return wrapper

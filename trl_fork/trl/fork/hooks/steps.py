@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import partial
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -17,13 +16,10 @@ from ..compute.sharing.host import moved
 from ..compute.sharing.planning import PIXELS
 from ..compute.sharing.support import set_prefix_sharing, sharing_of
 from ..data.layouts.storage import Datasets
-from .base import whole_dataset
+from .base import means_of_sets, whole_dataset
 from .engines import touch_all_weights
 from .memory import Memory, advising, passes_for
 from .passes import TrainerObjective, loss_obstacle, prepared_batch, probe_forward, scores_in_parts
-
-
-_MEANS = ("loss", "reward", "accuracy", "margin", "rewards/accuracies", "rewards/margins", "exact_match")
 
 
 def _plans_on_host(trainer: Trainer) -> bool:
@@ -93,15 +89,8 @@ class StepHooks(Trainer):
         metric_key_prefix: str = "eval",
         **kwargs: Any,
     ) -> dict[str, float]:
-        """Give a mixture's held-out rows one value of each main metric, beside that of each source."""
         metrics = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix, **kwargs)
-        names = self.eval_dataset if eval_dataset is None and isinstance(self.eval_dataset, dict) else ()
-        sources = {f"{metric_key_prefix}_{name}": name.rows for name in names if hasattr(name, "rows")}
-        means = {}
-        for metric in _MEANS if sources else ():
-            values = [metrics.get(f"{prefix}_{metric}") for prefix in sources]
-            if None not in values:
-                means[f"{metric_key_prefix}_{metric}"] = fmean(values, list(sources.values()))
+        means = means_of_sets(self, self.eval_dataset, metrics, metric_key_prefix) if eval_dataset is None else {}
         if means:
             self.log(dict(means))
         return metrics | means

@@ -1,5 +1,6 @@
 """Load PPO's models from paths, and make the critic that the user did not give."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,6 +26,19 @@ def load_model(model: str | PreTrainedModel | None, args: TrainingArguments, is_
     if is_scorer:
         kwargs["revision"] = None
     return load_stage(model, is_scorer, **kwargs)
+
+
+def copy_adapter(model: PreTrainedModel, name: str) -> None:
+    """Add a frozen copy of the active adapter."""
+    from peft import get_peft_model_state_dict, set_peft_model_state_dict
+
+    config = replace(model.active_peft_config)
+    if hasattr(config, "init_lora_weights"):  # PiSSA and OLoRA would split the base weights again
+        config.init_lora_weights = True
+    with torch.random.fork_rng():
+        model.add_adapter(name, config)
+    weights = get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
+    set_peft_model_state_dict(model, weights, adapter_name=name)
 
 
 def copy_of(model: PreTrainedModel, args: TrainingArguments) -> Any:

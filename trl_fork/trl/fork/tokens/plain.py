@@ -53,12 +53,9 @@ def _read_both(
     return each_dataset(read, train_dataset, "train"), each_dataset(read, eval_dataset, "eval")
 
 
-def read_plain(
-    task: str, args: TrainingArguments, train_dataset: Data, eval_dataset: Datasets
-) -> tuple[Data, Datasets]:
-    """Return both datasets in trl's format: pairs of text for "dpo", and prompts with at most an `image` for "grpo"."""
-    unread = MEDIA_COLUMNS if Task(task).answers else (*MEDIA_COLUMNS[1:], *_OF_TEMPLATE)
-    return _read_both(Reader.of(task, args), unread, train_dataset, eval_dataset)
+def read_pairs(args: TrainingArguments, train_dataset: Data, eval_dataset: Datasets) -> tuple[Data, Datasets]:
+    """Return both datasets as pairs of text, in trl's format."""
+    return _read_both(Reader.of(Task.DPO, args), MEDIA_COLUMNS, train_dataset, eval_dataset)
 
 
 def read_student_prompts(

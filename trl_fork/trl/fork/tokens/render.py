@@ -207,13 +207,14 @@ class Renderer:
         """
         Whether to tokenize `text` with special tokens.
 
-        A tokenizer leaves them to the chat template. A processor adds them, unless the text starts with BOS.
+        A tokenizer leaves them to the chat template, and a processor does not. Neither adds a second BOS.
         """
+        bos = self.tokenizer.bos_token
+        if bos and text.startswith(bos):
+            return False
         if not self.is_vlm:
             return not is_chat
-        bos = self.tokenizer.bos_token
-        is_longer = self.text_inputs["input_ids"].size(1) > len(self.tokenizer.encode("a", add_special_tokens=False))
-        return is_longer and not (bos and text.startswith(bos))
+        return self.text_inputs["input_ids"].size(1) > len(self.tokenizer.encode("a", add_special_tokens=False))
 
     def _closed(self, text: str) -> str:
         """End a plain answer with EOS, unless it has one or, for a processor, was rendered with the template."""

@@ -173,7 +173,7 @@ class TokenRules:
         if tokens[:2] == [self.bos, self.bos]:
             yield Fault(
                 "duplicate_special_token",
-                "the text starts with BOS, and the tokenizer adds another. Remove it from the text, or pass `messages`.",
+                "the row starts with BOS twice. Remove one from the text, or from the chat template.",
                 0,
             )
             return

@@ -17,12 +17,6 @@ from .splitting import hold_out
 _LISTED = 20
 
 
-class SourceName(str):
-    """The name of a source's eval set. The trainer weights its loss by `rows` to get that of the whole."""
-
-    rows: int = 1
-
-
 @dataclass
 class Mixture:
     train: Data
@@ -95,7 +89,5 @@ def mix(sources: list[Source], test_size: float | None = None, seed: int = 42) -
         rows = "stream" if size is None else f"{size + skipped:,}"
         lines.append([name, ", ".join(columns), rows, f"{skipped:,}", _count(train), _count(test)])
         if test is not None:
-            key = SourceName(name)
-            key.rows = len(test) if isinstance(test, Dataset) else sum(1 for _ in test)
-            held_out[key] = test
+            held_out[name] = test
     return Mixture(joined([train for train, _ in parts if train is not None]), held_out, _table(lines))
