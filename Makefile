@@ -34,6 +34,6 @@ lint: venv | trl_fork/vendor
 	$(BIN)/python -m ruff format --check . trl_fork/vendor/tests/*.py
 	$(BIN)/python -m scripts.typecheck
 
-# With the Python that has your torch, and so not with the venv. PARTS may be any of: tests offline online
+# With the Python that has your torch, and so not with the venv. With DATA, a folder of public rows, it also times steps.
 gpu: | trl_fork/vendor
-	$(PYTHON) -m scripts.gpu $(PARTS)
+	$(PYTHON) -m scripts.gpu $(if $(DATA),--data $(DATA))

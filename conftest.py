@@ -38,3 +38,13 @@ def pytest_sessionstart():
         problem = str(error)
     if problem:
         raise pytest.UsageError(problem)
+
+
+@pytest.fixture(autouse=True)
+def exact_products():
+    """`torch_compile` turns TF32 on for the whole process."""
+    import torch
+
+    before = torch.backends.fp32_precision
+    yield
+    torch.backends.fp32_precision = before

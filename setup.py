@@ -13,7 +13,15 @@ from scripts.series.project import Project  # noqa: E402
 
 
 # The scheduled workflow runs the suite on the floors of requirements-floors.txt, which a test holds equal to these
-REQUIRES = ["transformers>=5.23", "accelerate>=1.15", "datasets>=5.0", "chardet>=7.7", "openpyxl>=3.1", "scipy>=1.11"]
+REQUIRES = [
+    "transformers>=5.23",
+    "accelerate>=1.15",
+    "datasets>=5.0",
+    "chardet>=7.7",
+    "openpyxl>=3.1",
+    "scipy>=1.11",
+    "filelock>=4.0",
+]
 EXTRAS = {
     "peft": ["peft>=0.21"],
     "generation-metrics": ["sacrebleu>=2.4", "rouge-score>=0.1.2"],

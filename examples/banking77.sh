@@ -15,7 +15,12 @@ if (($# == 0)); then
 fi
 
 shared=(--config "$CONFIG")
-if ((PROCESSES > 1)); then shared+=(--nproc_per_node "$PROCESSES"); fi
+if ((PROCESSES > 1)); then
+  shared+=(--nproc_per_node "$PROCESSES")
+else # trl would use every GPU that it sees, each with a batch of its own
+  gpus=${CUDA_VISIBLE_DEVICES-0}
+  export CUDA_VISIBLE_DEVICES=${gpus%%,*}
+fi
 training=("${shared[@]}" --max_tokens_per_pass auto)
 short=(--generation_kwargs '{"max_new_tokens": 20}')
 lora=(--use_peft --lora_target_modules all-linear --lora_r 32 --lora_alpha 64 --lora_dropout 0)

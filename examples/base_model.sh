@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
 # From a base model to one that chats and stops, with LoRA. Run it in the repository's root.
 set -euo pipefail
+gpus=${CUDA_VISIBLE_DEVICES-0}
+export CUDA_VISIBLE_DEVICES=${gpus%%,*} # the batch sizes are for one device
 
 trl sft --config examples/rlhf.yaml --model_name_or_path HuggingFaceTB/SmolLM2-135M --use_peft \
   --chat_template_path HuggingFaceTB/SmolLM2-135M-Instruct --dataset_name examples/data/capitals_train.jsonl \

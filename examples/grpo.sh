@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
 # GRPO on a file in GSM8K's layout, with a reward function from a file. Run it in the repository's root.
 set -euo pipefail
+gpus=${CUDA_VISIBLE_DEVICES-0}
+export CUDA_VISIBLE_DEVICES=${gpus%%,*} # the batch sizes are for one device
 
 trl grpo --config examples/rlhf.yaml --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct --use_peft \
   --dataset_name examples/data/sums.jsonl --reward_funcs examples/sums.py:has_result \

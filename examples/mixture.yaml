@@ -1,4 +1,4 @@
-# trl sft --config examples/mixture.yaml. On a GPU, remove `bf16`.
+# trl sft --config examples/mixture.yaml
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 datasets:
   - path: examples/data/dialogues.jsonl
@@ -11,4 +11,3 @@ use_peft: true
 num_train_epochs: 1
 output_dir: out/mixture
 report_to: none
-bf16: false

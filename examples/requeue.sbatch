@@ -3,7 +3,7 @@
 # The notice of 300 seconds must cover one step and one checkpoint.
 #SBATCH --requeue --open-mode=append --signal=USR1@300
 
-srun trl "$@" ${SLURM_RESTART_COUNT:+--resume_from_checkpoint true}
+srun trl "$@" # after a requeue it goes on from its last checkpoint, if it has one
 status=$?
 if ((status == 128 + $(kill -l USR1))); then
   scontrol requeue "$SLURM_JOB_ID"

@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
 # Teach a model to answer briefly: SFT, a reward model, DPO and PPO, all with LoRA. Run it in the repository's root.
 set -euo pipefail
+gpus=${CUDA_VISIBLE_DEVICES-0}
+export CUDA_VISIBLE_DEVICES=${gpus%%,*} # the batch sizes are for one device
 
 trl sft --config examples/rlhf.yaml --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct --use_peft \
   --dataset_name examples/data/chats.jsonl --assistant_only_loss --learning_rate 1e-3 --output_dir out/sft

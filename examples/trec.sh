@@ -3,6 +3,8 @@
 # kind. DPO, GRPO and PPO each go on from it with 640 others, and learn only whether an answer of their own was right.
 # Run it in the repository's root. It fetches NLTK's copy of train.txt and test.txt, unless it is given their folder.
 set -euo pipefail
+gpus=${CUDA_VISIBLE_DEVICES-0}
+export CUDA_VISIBLE_DEVICES=${gpus%%,*} # the batch sizes are for one device
 
 MODEL=${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
 DATA=${1:-out/trec/qc}
@@ -18,7 +20,7 @@ for part in train test; do # a line is "KIND:subkind question"
 done
 
 shared=(--system_prompt "Name the kind of answer that the question asks for.")
-training=("${shared[@]}" --max_tokens_per_pass auto --bf16 false --report_to none --save_strategy no --logging_steps 5)
+training=("${shared[@]}" --max_tokens_per_pass auto --report_to none --save_strategy no --logging_steps 5)
 other_rows=(--dataset_name $OUT/train.tsv --skip_rows 1000 --max_rows 640 --model_name_or_path $OUT/sft)
 
 score() {

@@ -240,7 +240,7 @@ def test_a_folder_never_holds_a_model_and_an_adapter(tmp_path):
     peft.get_peft_model(load()[0], peft.LoraConfig()).save_pretrained(adapter)
     for options in ({"output_dir": base, "peft_config": peft.LoraConfig()}, {"output_dir": str(adapter)}):
         with pytest.raises(ValueError, match="another `output_dir`"):
-            build("sft", [CHAT], base, **options).train()
+            build("sft", [CHAT], base, save_strategy="steps", **options).train()
     load()[0].save_pretrained(adapter)
     with pytest.raises(ValueError, match="holds both a model .* and an adapter"):
         build("sft", [CHAT], str(adapter))

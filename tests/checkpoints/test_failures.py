@@ -36,39 +36,34 @@ def names(folder):
     return sorted(path.name for path in folder.glob("*checkpoint*"))
 
 
-@pytest.mark.parametrize("limit", [None, 2])
-def test_the_last_run_is_resumed_and_not_the_highest_checkpoint(tmp_path, limit, caplog):
-    trainer_for(tmp_path / "out", save_total_limit=limit).train()
-    second = {"learning_rate": 1e-3, "save_total_limit": limit}
+def test_a_folder_that_an_earlier_release_gave_two_runs(tmp_path, caplog):
+    trainer_for(tmp_path / "first").train()
+    second = {"learning_rate": 1e-3, "save_total_limit": 1}
     with pytest.raises(KeyboardInterrupt):
         trainer_for(tmp_path / "out", callbacks=[Kill(5)], **second).train()
-    assert names(tmp_path / "out")[:2] == ["checkpoint-2", "checkpoint-4"]
-    resumed = trained_weights(trainer_for(tmp_path / "out", **second), resume_from_checkpoint=True)
+    (tmp_path / "first/checkpoint-8").rename(tmp_path / "out/checkpoint-8")
+    with pytest.raises(ValueError, match="holds checkpoint-8, which this run did not write"):
+        trainer_for(tmp_path / "out", **second).train(True)
+    assert "checkpoint-8 was left by an earlier run" in caplog.text
+    resumed = trained_weights(
+        trainer_for(tmp_path / "out", overwrite_output_dir=True, **second), resume_from_checkpoint=True
+    )
     assert resumed.equal(trained_weights(trainer_for(tmp_path / "alone", **second)))
-    assert ("checkpoint-8 was left by an earlier run" in caplog.text) == (limit is None)
 
 
-def test_a_run_that_died_before_its_first_checkpoint_resumes_no_other(tmp_path):
-    trainer_for(tmp_path, max_steps=2).train()
-    with pytest.raises(KeyboardInterrupt):
-        trainer_for(tmp_path, callbacks=[Kill(1)]).train()
-    with pytest.raises(ValueError, match="left no checkpoint, and checkpoint-2 is from an earlier run"):
-        trainer_for(tmp_path).train(True)
-
-
-def test_a_kill_while_overwriting_leaves_the_earlier_checkpoint_whole(tmp_path, monkeypatch):
-    trainer_for(tmp_path, max_steps=2).train()
-    before = {path.name: path.read_bytes() for path in (tmp_path / "checkpoint-2").iterdir()}
-
+def test_a_kill_while_saving_leaves_the_earlier_checkpoint(tmp_path, monkeypatch):
     def save(value, path, real=torch.save):
-        if "optimizer" in str(path):
+        if "checkpoint-4/rng" in str(path):
             raise KeyboardInterrupt
         real(value, path)
 
-    monkeypatch.setattr(torch, "save", save)
-    with pytest.raises(KeyboardInterrupt):
-        trainer_for(tmp_path, learning_rate=1e-3).train()
-    assert {path.name: path.read_bytes() for path in (tmp_path / "checkpoint-2").iterdir()} == before
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(torch, "save", save)
+        trainer_for(tmp_path / "out", save_total_limit=1).train()
+    resumed = trained_weights(trainer_for(tmp_path / "out", save_total_limit=1), resume_from_checkpoint=True)
+    assert resumed.equal(trained_weights(trainer_for(tmp_path / "alone"))) and names(tmp_path / "out") == [
+        "checkpoint-8"
+    ]
 
 
 def test_a_file_that_a_subclass_puts_into_the_checkpoint_first_is_kept(tmp_path):

@@ -117,18 +117,19 @@ def test_a_changed_rate_is_honoured(options, caplog):
     ],
 )
 def test_a_reference_that_was_saved_over_is_refused(options, name, more):
-    folder = shutil.copytree(checkpoint(), options["output_dir"])
+    folder = shutil.copytree(checkpoint(), options["output_dir"] + "-start")
     trainer = build(name, rows_for(name), folder, **options | more)
     trainer.train()
     assert build(name, rows_for(name), folder, **options | more).train(True).global_step == 3
-    trainer.save_model()
+    trainer.save_model(folder)
     with pytest.raises(ValueError, match="had another reference model"):
         build(name, rows_for(name), folder, **options | more).train(True)
 
 
 def test_a_checkpoint_with_no_note_of_its_run(tmp_path, options):
     unbroken = trained_weights(build("dpo", rows_for("dpo"), **options))
-    (tmp_path / "out/checkpoint-1/run.json").unlink()
+    for path in tmp_path.glob("out/**/*run.json"):
+        path.unlink()
     trainer = build("dpo", rows_for("dpo"), **options)
     assert trained_weights(trainer, resume_from_checkpoint=tmp_path / "out/checkpoint-1").equal(unbroken)
 
@@ -136,7 +137,8 @@ def test_a_checkpoint_with_no_note_of_its_run(tmp_path, options):
 def test_a_checkpoint_of_the_third_release(tmp_path, options, caplog):
     unbroken = trained_weights(build("dpo", rows_for("dpo"), **options))
     (tmp_path / "out/last_run.json").unlink()
-    shutil.rmtree(tmp_path / "out/checkpoint-3")
+    for step in (1, 3):
+        shutil.rmtree(tmp_path / f"out/checkpoint-{step}")
     path = tmp_path / "out/checkpoint-2/run.json"
     record = json.loads(path.read_text())
     names = ("per_device_train_batch_size", "gradient_accumulation_steps", "world_size", "seed", "data_seed")
@@ -146,5 +148,7 @@ def test_a_checkpoint_of_the_third_release(tmp_path, options, caplog):
     )
     assert trained_weights(build("dpo", rows_for("dpo"), **options), resume_from_checkpoint=True).equal(unbroken)
     assert "keeps the rate" not in caplog.text
-    build("dpo", rows_for("dpo"), **options | {"learning_rate": 0.5}).train(str(path.parent))
+    build("dpo", rows_for("dpo"), **options | {"learning_rate": 0.5, "overwrite_output_dir": True}).train(
+        str(path.parent)
+    )
     assert "`learning_rate` is 0.5, but the optimizer keeps the rate" in caplog.text

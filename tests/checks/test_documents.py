@@ -60,9 +60,9 @@ def test_a_conversation_that_packing_splits():
 @pytest.mark.parametrize("name", ["sft", "dpo"])
 def test_a_row_past_the_models_positions(name):
     answers = [
-        {"completion": text} if name == "sft" else {"chosen": "a", "rejected": text} for text in ("b", "b" * 40)
+        {"completion": text} if name == "sft" else {"chosen": "a", "rejected": text} for text in ("b", "b" * 140)
     ]
-    data, model = [{"prompt": "Hi"} | answer for answer in answers], checkpoint("gpt2", n_positions=32)
-    with pytest.raises(ValueError, match=r"up to 44 tokens in 1 row \(1\), but the model has only 32 positions"):
+    data, model = [{"prompt": "Hi"} | answer for answer in answers], checkpoint("gpt2", n_positions=128)
+    with pytest.raises(ValueError, match=r"up to 144 tokens in 1 row \(1\), but the model has only 128 positions"):
         build(name, data, model)
-    assert build(name, data, model, max_length=32, max_steps=1).train().global_step == 1
+    assert build(name, data, model, max_length=128, max_steps=1).train().global_step == 1

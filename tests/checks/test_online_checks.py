@@ -39,11 +39,6 @@ def alternating(prompts, **kwargs):
             "no_signal",
             "max_completion_length",
         ),
-        (
-            {"reward_funcs": lambda **_: [-float("inf"), 0.0, 1.0, 0.0], "max_steps": 1},
-            "not_finite",
-            "A reward is -inf in step 1",
-        ),
     ],
 )
 def test_rollouts_that_teach_nothing(name, options, code, words):

@@ -5,7 +5,7 @@ import torch
 from datasets import Dataset
 from transformers import TrainerCallback
 
-from tests.support.tiny_checkpoints import EOS, assistant, checkpoint, load, logged, user
+from tests.support.tiny_checkpoints import EOS, assistant, checkpoint, load, user
 from tests.support.trainers import build, trained_weights
 from tests.support.watched_runs import ROWS, codes
 
@@ -81,19 +81,6 @@ def test_a_loss_that_does_not_depend_on_what_is_trainable():
     model = load()[0].requires_grad_(False)
     model.unused = torch.nn.Linear(2, 2)
     assert codes(run("sft", model, gradient_checkpointing=True)) == ["weights_not_moving"]
-
-
-@pytest.mark.parametrize("logging_steps", [1, 500])
-def test_weights_that_have_become_nan(logging_steps):
-    class Ruin(TrainerCallback):
-        def on_step_begin(self, args, state, control, model, **kwargs):
-            model.model.norm.weight.data *= float("nan") if state.global_step == 1 else 1
-
-    trainer = run("sft", callbacks=[Ruin], logging_steps=logging_steps)
-    assert codes(trainer) == ["not_finite"] and logged(trainer, "loss")[1:] == (
-        [0, 0, 0] if logging_steps == 1 else []
-    )
-    assert f"by step {2 if logging_steps == 1 else 4}" in trainer.run_findings[0].message
 
 
 def test_it_changes_no_number():

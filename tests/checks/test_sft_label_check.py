@@ -192,7 +192,7 @@ def test_shipped_templates_raise_no_false_alarm(name):
 
 def test_images():
     rows = [{"messages": user("?") + assistant("A cat."), "images": [image(112, 112)]}] * 5
-    trainer = trainer_for(rows, "qwen2_vl", check_labels_max_rows=3)
+    trainer = trainer_for(rows, "qwen2_vl", check_labels_max_rows=3, pad_to_multiple_of=None)
     assert found(trainer) == {}
     default = trainer.data_collator
     trainer.data_collator = lambda rows: (batch := default(rows)) | {"labels": batch["input_ids"]}

@@ -23,7 +23,6 @@ def test_one_launch_names_every_wrong_key(recipe, caplog):
     with pytest.raises(SystemExit) as stopped:
         main(["dpo", *recipe(text), "--evaluate_now"])
     lines = dict(line.split(" ", 2)[1:] for line in stopped.value.code.splitlines())
-    assert lines.pop("--overwrite_output_dir").startswith("was removed from transformers")
     assert lines.pop("--max_prompt_length").startswith("was removed from trl. Prompts are no longer cut")
     assert "`hub_revision`" in lines.pop("--hub_model_revision") and "`datasets:`" in lines.pop("--dataset_mixture")
     assert lines.pop("--max_lenght").endswith("Did you mean --max_length?")

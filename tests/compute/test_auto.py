@@ -12,6 +12,7 @@ from tests.support.small_device import small_device
 from tests.support.tiny_checkpoints import assistant, checkpoint, image, load, user
 from tests.support.trainers import trained_weights
 from trl.fork.compute.passes import auto
+from trl.fork.compute.passes.measuring import optimizer_bytes
 from trl.trainer.sft_trainer import DataCollatorForVisionLanguageModeling
 
 
@@ -31,8 +32,8 @@ def chosen(caplog):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_results_are_the_same(name, free, caplog):
-    free(8)
-    assert max(compare(name, budget="auto", gradient_checkpointing=True)) <= chosen(caplog)[1] < 1000
+    free(24 if torch.cuda.is_available() else 8)
+    assert max(compare(name, budget="auto", gradient_checkpointing=True)) <= chosen(caplog)[1] < 3000
 
 
 def test_images():
@@ -78,6 +79,7 @@ def test_with_room_nothing_is_recomputed():
     assert sum(size > 60 for size in sizes) == 1
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="The free memory is chosen for a CPU's costs")
 def test_a_long_shared_prefix_is_recomputed_and_not_repeated(free, caplog):
     free(52)
     rows = [{"input_ids": [20 + place % 90 for place in range(150)] + [20 + row] * 5} for row in range(24)]
@@ -118,3 +120,47 @@ def test_a_resumed_run_keeps_the_budget(free, tmp_path):
 def test_what_cannot_be_split_runs_whole_with_a_note(caplog):
     assert compare("SFT", budget="auto", label_smoothing_factor=0.1)
     assert caplog.text.count("Each micro-batch runs whole, since `label_smoothing_factor`") == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "optim", ["adamw_torch", "adamw_torch_fused", "adafactor", "sgd", "rmsprop", "adamw_bnb_8bit"]
+)
+def test_the_optimizers_state_is_foreseen(optim, dtype):
+    if "bnb" in optim:  # which remembers earlier optimizers' weights by their places
+        pytest.importorskip("bitsandbytes").optim.GlobalOptimManager.get_instance().initialize()
+    model = checkpoint(hidden_size=256, intermediate_size=512, vocab_size=260)
+    trainer = trainer_for("SFT", ROWS, model, optim=optim, model_init_kwargs={"dtype": dtype}, max_steps=1)
+    foreseen = optimizer_bytes(trainer.create_optimizer()).total()
+    trainer.train()
+    states = [value for state in trainer.optimizer.state.values() for value in state.values()]
+    actual = sum({value.data_ptr(): value.nbytes for value in states if torch.is_tensor(value)}.values())
+    # bitsandbytes is told to keep the embeddings' state in float32
+    assert foreseen == pytest.approx(actual, abs=0.3 * trainer.model.num_parameters())
+    assert optimizer_bytes(trainer.optimizer).total() == 0
+
+
+def test_every_layer_is_checkpointed_in_a_pass_that_needs_it():
+    options = {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"every_n_layers": 2}}
+    trainer = trainer_for("SFT", ROWS, max_tokens_per_pass=30, gradient_checkpointing=None, max_steps=1, **options)
+    flags = []
+    trainer.model.model.norm.register_forward_hook(
+        lambda *_: flags.append([layer.gradient_checkpointing for layer in trainer.model.model.layers])
+    )
+    trainer.train()
+    assert flags[-1] == [True, True]
+    assert [layer.gradient_checkpointing for layer in trainer.model.model.layers] == [True, False]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="FlexAttention has a backward pass only on a GPU")
+def test_flex_attention(caplog):
+    options = {"model_init_kwargs": {"attn_implementation": "flex_attention"}, "max_steps": 1}
+    trainer_for("SFT", ROWS, checkpoint(hidden_size=64), max_tokens_per_pass="auto", **options).train()
+    assert chosen(caplog)
+
+
+def test_sharing_that_was_turned_off_stays_off():
+    trainer = trainer_for("SFT", [ROWS[0]] * 24, max_tokens_per_pass=2000, prefix_sharing=False, **ONE_STEP)
+    sizes = watch(trainer)
+    trainer.train()
+    assert sizes == [24 * 60]

@@ -287,6 +287,7 @@ def test_what_cannot_be_exact_is_refused(model_type, config, options, message):
 def test_gpu_uses_flash_attention_and_no_layer_waits_for_the_device():
     trainer = tried(trainer_for(bf16=True))
     layers = trainer.model.model.layers
+    trainer.compute_ref_log_probs(trainer.model, first_batch(trainer))  # with the trial in bf16
     layers[0].register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("error"))
     layers[-1].register_forward_hook(lambda *_: torch.cuda.set_sync_debug_mode("default"), always_call=True)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:

@@ -16,11 +16,9 @@ CPU = {"use_cpu": True}
 BRANCHES = [row | {"prompt_ids": list(range(20, 80))} for row in rows_of([(1, 2, 3)] * 8)]
 
 
-@pytest.mark.parametrize("is_public", [False, True])
 @pytest.mark.parametrize("rows", [ROWS, BRANCHES])
 @pytest.mark.parametrize("model_type, config", [("llama", {}), ("mistral", {"sliding_window": 5})])
-def test_flash_attention(model_type, config, rows, is_public, monkeypatch):
-    monkeypatch.setattr("trl.fork.compute.sharing.kernels._HAS_VARLEN_ATTN", is_public)
+def test_flash_attention(model_type, config, rows):
     plain, tokenizer = load(model_type, **config)
     options = {"processing_class": tokenizer, "loss_type": "sft", **CPU}
     with flash_on_cpu() as calls:
@@ -95,3 +93,14 @@ def test_compiling_settles(checkpointing):
     weights, graphs = run(8, 10, **compiled)
     torch.testing.assert_close(weights, run(8, 10)[0], atol=1e-4, rtol=1e-3)
     assert 0 < graphs == run(4, 2, **compiled)[1]
+
+
+def test_no_cuda_graph_holds_the_layout_of_one_batch():
+    """Only a GPU captures graphs. There, the later batches have other shapes than the first."""
+    options = {"max_steps": 4, "per_device_train_batch_size": 2, "optim": "sgd", "learning_rate": 0.1, "tf32": False}
+    backend = "inductor" if torch.cuda.is_available() else "aot_eager"
+    compiled = {"torch_compile_backend": backend, "torch_compile_mode": "reduce-overhead", "max_tokens_per_pass": 200}
+    trainer = build("sft", TEXTS, **options, **compiled)
+    assert trainer.accelerator.state.dynamo_plugin.mode == "default"
+    weights = trained_weights(trainer)
+    torch.testing.assert_close(weights, trained_weights(build("sft", TEXTS, **options)), atol=2e-3, rtol=1e-2)

@@ -105,7 +105,7 @@ def test_a_group_with_equal_rewards_is_not_run_backward(name):
 @pytest.mark.parametrize(
     "name, options, cause",
     [
-        ("DPO", {"loss_type": "aot"}, "sort the rows"),
+        ("DPO", {"loss_type": "aot"}, "loss_type='aot"),
         ("DPO", {"loss_type": "sft", "use_weighting": True}, "use_weighting"),
         ("GRPO", {"top_entropy_quantile": 0.5}, "top_entropy_quantile"),
         ("SFT", {"label_smoothing_factor": 0.1}, "label_smoothing_factor"),
@@ -127,7 +127,7 @@ def test_a_routers_loss_is_refused(name):
 def test_a_step_that_cannot_be_cut_runs_as_it_is(caplog):
     def collator(rows):
         ids = torch.tensor([[20, 21, *row["input_ids"]] for row in rows])
-        return {"input_ids": ids, "labels": ids, "position_ids": torch.arange(4).expand_as(ids)}
+        return {"input_ids": ids, "labels": ids, "position_ids": torch.arange(4).repeat(len(ids), 1)}
 
     assert set(compare("SFT", [{"input_ids": [30 + n, 40]} for n in range(6)], data_collator=collator)) == {2 * 4}
     assert caplog.text.count("micro-batches run whole") == 1

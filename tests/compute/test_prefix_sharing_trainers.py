@@ -50,6 +50,7 @@ def test_ktos_kl_batch_joins_the_main_one_where_that_pays(prompts, answer, is_jo
         for index, prompt in enumerate(prompts)
     ]
     options, passes = {"dataset": Dataset.from_list(rows), "learning_rate": 0.1, "beta": 0.5}, []
+    options["pad_to_multiple_of"] = None
     before, shared, _ = train("KTO", True, passes=passes, **options)
     default = train("KTO", False, **options)[1]
     assert (shared - default).norm() < 0.01 * (default - before).norm()

@@ -53,6 +53,26 @@ def test_auto_find_batch_size_means_this_retry():
     assert compare("SFT", small_device(230, "gradients", after=4), auto_find_batch_size=True, max_steps=3)
 
 
+def test_where_a_step_cannot_be_split_auto_find_batch_size_is_the_trainers():
+    trainer = trainer_for("SFT", neftune_noise_alpha=1.0, auto_find_batch_size=True, **LARGE)
+    with small_device(230) as failures:
+        assert trainer.train().global_step == 2
+    assert failures and trainer._train_batch_size < 6
+
+
+def test_a_shape_that_cudnn_lacks_is_no_lack_of_memory():
+    def refuse(*args):
+        raise RuntimeError(
+            "cuDNN error: CUDNN_STATUS_NOT_SUPPORTED. This error may appear if you passed in a non-contiguous input."
+        )
+
+    trainer = trainer_for("SFT")
+    trainer.model.model.norm.register_forward_hook(refuse)
+    with pytest.raises(RuntimeError, match="^cuDNN error") as failure:
+        trainer.train()
+    assert not hasattr(failure.value, "__notes__")
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_evaluation(name):
     options = {"eval_dataset": Dataset.from_list(list(dataset_for("Reward" if name == "DPO" else name, False)))}
@@ -151,6 +171,14 @@ if __name__ == "__main__":
         ("GRPO", "forward", 0),
     ]:
         rows = list(dataset_for("Reward" if name == "DPO" else name, False)) * 4
-        assert bool(compare(name, small_device(230 if is_small else 9999, where, after), rows)) == is_small
+        assert (
+            bool(compare(name, small_device(230 if is_small else 9999, where, after), rows, auto_find_batch_size=True))
+            == is_small
+        )
     with small_device(40), pytest.raises(torch.OutOfMemoryError, match="Row 2 .* 60 tokens"):
-        trainer_for("SFT", ROWS, per_device_train_batch_size=1).train()
+        trainer_for("SFT", ROWS, per_device_train_batch_size=1, auto_find_batch_size=True).train()
+    with small_device(40), pytest.raises(torch.OutOfMemoryError) as failure:
+        trainer_for("SFT", [ROWS[2]] * 4).train()
+    assert (
+        "`max_tokens_per_pass" in failure.value.__notes__[0] and "`auto_find_batch_size`" in failure.value.__notes__[0]
+    )

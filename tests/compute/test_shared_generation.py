@@ -108,12 +108,12 @@ def test_a_window_that_the_new_tokens_pass():
 
 
 def test_decoding_is_tried_in_each_precision(monkeypatch, caplog):
-    attend = decoding._Cache.attend
+    attend = decoding.Cache.attend
 
     def wrong_in_half_precision(cache, module, heads):
         return attend(cache, module, heads) * (1 if heads.value.dtype == torch.float32 else -3)
 
-    monkeypatch.setattr(decoding._Cache, "attend", wrong_in_half_precision)
+    monkeypatch.setattr(decoding.Cache, "attend", wrong_in_half_precision)
     model = load()[0].to(DEVICE)
     share(model)
     assert "does not share" not in caplog.text

@@ -318,6 +318,7 @@ def test_smolvlm_takes_an_image_row_beside_a_video_row():
         "sft", [{"prompt": user("?"), "completion": "a", "images": None}], "smolvlm", max_length=None
     )
     together, alone = trainer.data_collator(rows), [trainer.data_collator([row]) for row in rows]
+    trainer.model.cpu()
     losses = [trainer.model(**batch.copy()).loss.item() for batch in alone]
     assert trainer.model(**together).loss.item() == pytest.approx(sum(losses) / 2, abs=1e-3)
 

@@ -31,7 +31,7 @@ def test_ppo_trains_and_saves_a_whole_model(launcher, tmp_path):
     rows = [json.dumps({"prompt": user("Why" + "?" * index)}) for index in range(4)]
     (tmp_path / "prompts.jsonl").write_text("\n".join(rows))
     options = f"{LAUNCHERS[launcher]} {free_port()} --dataset_name prompts.jsonl --output_dir out"
-    options += " --max_steps 2 --per_device_train_batch_size 2 --response_length 4 --num_ppo_epochs 1"
+    options += " --max_steps 2 --per_device_train_batch_size 2 --response_length 4 --num_ppo_epochs 1 --bf16 true"
     options += " --learning_rate 1e-2 --logging_steps 1 --num_sample_generations 0 --report_to none"
     models = ["--model_name_or_path", checkpoint(), "--reward_model_path", reward_model()]
     command = [Path(sys.executable).with_name("trl"), "ppo", *options.split(), *models]

@@ -164,7 +164,7 @@ def test_ppos_passes(engine):
 
 @pytest.mark.parametrize("task", ["sft", "ppo"])
 def test_under_ddp_one_process_runs_out_of_memory(task):
-    options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 1, "prefix_sharing": False}
+    options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 1, "auto_find_batch_size": True}
     assert_same_weights(run_anew("ddp", task, positions=45, **options), run_anew("ddp", task, **options))
 
 

@@ -103,7 +103,9 @@ def test_a_reward_model_that_cannot_read_the_prompts(tmp_path):
 def test_a_gradient_that_is_not_finite_moves_no_weight():
     trainer = trainer_for()
     trainer.policy_model.lm_head.weight.register_hook(lambda gradient: gradient * torch.nan)
-    with pytest.raises(FloatingPointError, match="in update 1, so no step was taken"):
+    with pytest.raises(
+        FloatingPointError, match="step 1 has the norm nan, and it was not applied. The step had 4 rows"
+    ):
         trainer.train()
     torch.testing.assert_close(trainer.policy_model.cpu().state_dict(), load()[0].state_dict(), atol=0, rtol=0)
 

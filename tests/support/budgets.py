@@ -11,7 +11,7 @@ NAMES = ["SFT", "DPO", "Reward", "KTO", "GRPO", "RLOO"]
 
 def trainer_for(name, rows=None, model=None, has_images=False, lora=False, **options):
     defaults = {"max_steps": 2, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "optim": "sgd"}
-    defaults |= {"learning_rate": 0.02, "gradient_checkpointing": False}
+    defaults |= {"learning_rate": 0.02, "gradient_checkpointing": False, "pad_to_multiple_of": None}
     if name in ("GRPO", "RLOO"):
         defaults |= {"num_generations": 3, "max_completion_length": 5, "beta": 0.1, "reward_funcs": spread}
         defaults |= {"generation_kwargs": {"suppress_tokens": list(range(256, 264))}} if has_images else {}

@@ -8,7 +8,7 @@ from trl.generation.vllm_generation import VLLMGeneration
 def assert_vllm_gets_the_policy(policy, plain, accelerator=None):
     """vLLM itself is not started. A plain model loads what it would be sent."""
     generation = object.__new__(VLLMGeneration)
-    generation.model, generation.accelerator = policy, accelerator or Accelerator(cpu=True)
+    generation.model, generation.accelerator = policy, accelerator or Accelerator(cpu=not torch.cuda.is_available())
     generation._dist = DistributedBackend(generation.accelerator)
     sent = list(generation._iter_named_params())
     assert sorted(name for name, _ in sent) == sorted(dict(plain.named_parameters()))

@@ -83,8 +83,11 @@ def test_the_suite_refuses_a_stock_trl(tmp_path):
 
 
 def test_the_series_replaces_few_of_upstreams_lines():
-    changes = PROJECT.vendor.run("diff", "--numstat", "base", "HEAD").splitlines()
-    assert 0 < sum(int(line.split()[1]) for line in changes if "experimental/ppo" not in line) < 150
+    """A replaced line conflicts more often than an inserted one. A fix may go upstream, but a hook stays."""
+    patches = [patch for patch in PROJECT.patches() if not patch.subject.startswith("[PPO]")]
+    hooks = [patch for patch in patches if patch.message.values("Forwarded") == ["not-needed"]]
+    assert 0 < sum(len(patch.lines("-", "trl/")) for patch in hooks) < 80
+    assert sum(len(patch.lines("-", "trl/")) for patch in patches) < 200
 
 
 def test_the_floors_that_are_tested_are_those_that_are_declared(wheel):

@@ -3,8 +3,6 @@
 import os
 from typing import Any
 
-from accelerate.utils import is_peft_model
-from torch import nn
 from transformers.utils import cached_file
 
 
@@ -37,17 +35,3 @@ def is_adapter_folder(folder: str, revision: str | None = None, **options: Any) 
                 "is meant. Move one of the two to a folder of its own."
             )
     return True
-
-
-def refuse_mixed_folder(model: nn.Module, output_dir: str) -> None:
-    """Raise if saving `model` would put a model and an adapter into one folder."""
-    others = (
-        _WEIGHTS
-        if is_peft_model(model) or getattr(model, "_hf_peft_config_loaded", False)
-        else ["adapter_config.json"]
-    )
-    for name in (name for name in others if os.path.isfile(os.path.join(output_dir, name))):
-        raise ValueError(
-            f"The output folder {output_dir} already holds {name}. With this run's result it would hold both a model and "
-            "an adapter, and load as neither. Give another `output_dir`."
-        )

@@ -1,7 +1,6 @@
 """Make a saved adapter load, with plain `from_pretrained`, as the model that was trained."""
 
 import copy
-import re
 import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -72,7 +71,7 @@ def _is_uneven_stack(model: "PeftModel") -> bool:
     return bool(layers) and all("\\." in layer for layer in layers)
 
 
-def _warn_of_limits(model: "PeftModel", folder: Path) -> None:
+def warn_of_limits(model: "PeftModel", folder: Path) -> None:
     config = model.active_peft_config
     if getattr(config, "use_dora", False):
         warn(
@@ -95,15 +94,14 @@ def _warn_of_limits(model: "PeftModel", folder: Path) -> None:
         warn(f"The LoRA in {folder} has rank {rank}, which is past vLLM's default limit. To serve it there, {remedy}.")
 
 
-def export_adapter(model: "PeftModel", output_dir: str) -> None:
+def export_adapter(model: "PeftModel", folder: Path, is_checkpoint: bool) -> None:
     """Finish a folder that `model` was just saved to. A checkpoint also keeps the weights as they are trained."""
-    folder = Path(output_dir)
     if not is_peft_model(model):
         return
     if model.can_generate():
         base: PreTrainedModel = model.get_base_model()
         base.generation_config.to_json_file(folder / "generation_config.json")
-    if re.fullmatch(r"(tmp-)?checkpoint-\d+", folder.name):
+    if is_checkpoint:
         if _is_uneven_stack(model) and model.active_adapter == "default":
             shutil.copyfile(folder / _WEIGHTS, folder / _AS_TRAINED)
             _make_uniform(model, folder)
@@ -118,7 +116,6 @@ def export_adapter(model: "PeftModel", output_dir: str) -> None:
         _subtract_start(model, folder)
     if _is_uneven_stack(model):
         _make_uniform(model, folder)
-    _warn_of_limits(model, folder)
 
 
 def restore_stack(model: "PeftModel", checkpoint: str | Path) -> bool:

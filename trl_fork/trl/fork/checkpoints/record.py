@@ -12,12 +12,14 @@ from datasets import Dataset
 from torch.optim import Optimizer
 from transformers import TrainingArguments
 
+from trl.trainer.base_config import without_secrets
+
 
 # Options that decide what is logged, saved or evaluated, where the run takes place, or how fast it is
 _NO_EFFECT = re.compile(
     r"(^|_)(log|logging|eval|save|saving|hub|report|resume|dir|name|project|trackio|rank|tqdm|best|port|host|url|timeout"
     r"|check|checkpointing|findings|token|metrics|dataloader|proc|print|sharing|pass|cpu|debug|better|predict)(_|$)"
-    r"|^do_|^generation_(kwargs|max_samples)|num_total_batches"
+    r"|^do_|^generation_(kwargs|max_samples)|num_total_batches|auto_find_batch_size"
 )
 _ORDER = ("per_device_train_batch_size", "gradient_accumulation_steps", "world_size", "seed", "data_seed")
 _IN_OPTIMIZER_STATE = ("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "optim_args")
@@ -92,7 +94,7 @@ class RunRecord:
         """Return a warning for each kind of difference from the run that wrote `checkpoint`."""
         changes = {
             name: f"`{name}` was {value} and is {self.settings[name]}"
-            for name, value in then.settings.items()
+            for name, value in without_secrets(then.settings).items()
             if self.settings.get(name, value) != value
         }
         of_order = [changes.pop(name) for name in _ORDER if name in changes]

@@ -1,51 +1,54 @@
 """One call of `train()`: where it starts, each checkpoint that it writes, and what it saves if it fails."""
 
-import os
-import shutil
-import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from accelerate.logging import get_logger
-from accelerate.utils import broadcast_object_list
 from transformers import Trainer, TrainerCallback
 
-from .folder import RUN_FILE, OutputFolder, find_checkpoint, read_json, write_json
-from .launch import LAUNCH_FILE, how_to_resume, is_restart
+from ..common.isolation import on_first_process, swapped
+from .claim import Claim
+from .finite import refuse_broken_weights
+from .folder import INCOMPLETE, RUN_FILE, delete, is_whole, read_json, run_of, write_json
+from .launch import how_to_resume, launch_name
 from .record import RunRecord, change_rate
+from .saving import naming_a_full_disk
 from .step_end import StepEnd, counters_of, restore_counters
 
 
 logger = get_logger(__name__)
 
-_FULL = 64 * 2**20  # bytes that are free on a disk that counts as full
-_CLOCK_SLACK = 0.05  # seconds by which a file's time may lag
-
 
 class Run(TrainerCallback):
-    """`asked` is the `resume_from_checkpoint` that was given."""
+    """It holds the folder of its `claim` from `take_folder` on, which a run that saves nothing never calls."""
 
-    def __init__(self, trainer: Trainer, record: RunRecord, asked: str | Path | bool | None = None) -> None:
+    def __init__(self, trainer: Trainer, record: RunRecord, claim: Claim) -> None:
         self.trainer, self.args, self.record = trainer, trainer.args, record
-        self.folder, self.name = OutputFolder(Path(self.args.output_dir)), uuid.uuid4().hex
-        self.start = self._find_start(asked)
+        self.claim, self.folder, self.start = claim, claim.folder, claim.start
+        self.name = f"{(claim.run or uuid.uuid4().hex).partition('+')[0]}+{uuid.uuid4().hex[:8]}"
         self.earlier = {} if self.start is None else read_json(self.start / RUN_FILE)
+        self.limit = self.args.save_total_limit
+        self.has_folder = self.is_writing = self.is_in_step = False
         self.first_step = 0  # from which the loss is summed
         self.saved_step = 0
         self.step_end: StepEnd | None = None  # unless the weights are being changed or saved
-        self.step_end_time = time.time()
-        self.is_in_step = False
 
-    def _find_start(self, asked: str | Path | bool | None) -> Path | None:
-        if is_restart():
-            is_own = self.folder.last_run().get("launch") == os.environ[LAUNCH_FILE]
-            if own := broadcast_object_list([self.folder.latest() if is_own else None])[0]:
-                return own
-        return Path(find_checkpoint(asked, self.args.output_dir)) if asked else None
+    def take_folder(self) -> None:
+        if not self.has_folder:
+            on_first_process(self.claim.lock)
+            on_first_process(self.claim.check)
+        self.has_folder = True
+
+    def settle_in(self) -> None:
+        """Make the folder this run's, and delete what it replaces."""
+        self.take_folder()
+        on_first_process(lambda: self.claim.clear(self.trainer.state.max_steps))
+        if self.args.should_save:
+            self.folder.note_run(self.name, self.start, launch_name())
 
     def compare_with_start(self) -> None:
         if self.start is None or not self.earlier:
@@ -54,10 +57,6 @@ class Run(TrainerCallback):
         self.record.refuse_other_reference(then, self.start)
         for warning in self.record.differences(then, self.start):
             logger.warning(warning)
-
-    def _claim_folder(self) -> None:
-        if self.args.should_save:
-            self.folder.claim(self.name, self.start, os.environ.get(LAUNCH_FILE))
 
     def _states(self) -> dict[str, Any]:
         """The dataclasses that features of the trainer want in each checkpoint, by name."""
@@ -80,9 +79,8 @@ class Run(TrainerCallback):
         self.saved_step = self.trainer.state.global_step
         if self.start is not None:
             self._go_on()
-        if self.start is not None or self.folder.checkpoints():
-            self.folder.root.mkdir(parents=True, exist_ok=True)
-            self._claim_folder()
+        if self.has_folder:
+            self.settle_in()
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         self.is_in_step = True
@@ -93,7 +91,7 @@ class Run(TrainerCallback):
         self.step_end = None
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self.is_in_step, self.step_end, self.step_end_time = False, StepEnd.of(self.trainer), time.time()
+        self.is_in_step, self.step_end = False, StepEnd.of(self.trainer)
 
     def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:
         if "train_loss" in logs:  # the run has ended, and its best model may now be loaded
@@ -101,61 +99,71 @@ class Run(TrainerCallback):
         elif self.step_end is not None and not self.is_in_step:
             self.step_end = StepEnd.of(self.trainer)
 
-    def _failure_to_write(self, name: str, error: Exception) -> Exception:
-        """torch reports a full disk as "unexpected pos", and safetensors in an error of its own."""
-        free = shutil.disk_usage(self.folder.root).free
-        says_full = any(sign in str(error) for sign in ("unexpected pos", "No space left", "quota", "too large"))
-        if free > _FULL and not says_full:
-            return error
-        return OSError(
-            f"{self.folder.root / name} could not be written, since the disk is full or a quota is used up "
-            f"({free / 2**20:,.0f} MiB were free). Make room, or set `save_total_limit`."
-        )
+    def rotate(self, limit: int | None, keep: list[str | Path | None]) -> None:
+        """Delete the oldest of this run's checkpoints, down to `limit`."""
+        own = [path for path in self.folder.checkpoints() if run_of(path) == self.name or self.claim.is_own(path)]
+        own.sort(key=lambda path: run_of(path) == self.name)
+        kept = {Path(path).resolve() for path in keep if path}
+        spare = [path for path in own if path.resolve() not in kept and not self.claim.is_input(path)]
+        for path in spare[: max(len(own) - limit, 0)] if limit and limit > 0 and self.args.should_save else ():
+            delete(path)
 
-    def _publish(self, name: str, counters: dict[str, float]) -> None:
-        folder, state, since = self.folder, self.trainer.state, self.step_end_time - _CLOCK_SLACK
+    def _finish(self, folder: Path) -> None:
+        state, counters = self.trainer.state, counters_of(self.trainer)
+        best = self.folder.root / f"checkpoint-{state.best_global_step}"
+        if best == folder or read_json(best / "trainer_state.json").get("best_metric", {}) == state.best_metric:
+            state.best_model_checkpoint = str(best)
         if self.args.should_save:
             record = {"version": 2, "run": self.name, **asdict(self.record)}
             record |= {"first_step": self.first_step, "counters": counters}
             record["states"] = {key: asdict(item) for key, item in self._states().items()}
-            write_json(folder.stage / name / RUN_FILE, record)
-            state.save_to_json(str(folder.stage / name / "trainer_state.json"))
-            self._claim_folder()
-        if self.args.process_index == 0:
-            folder.publish(name, since)
-        self.trainer.accelerator.wait_for_everyone()
-        if self.args.local_process_index == 0 and (folder.stage / name).exists():  # on a machine with its own disk
-            folder.publish(name, since)
-        self.trainer.accelerator.wait_for_everyone()
-        if self.args.should_save:
-            keep = [folder.root / name, *map(Path, filter(None, [state.best_model_checkpoint]))]
-            folder.rotate(self.args.save_total_limit, keep)
+            write_json(folder / RUN_FILE, record)
+            (folder / "trainer_state.json").unlink(missing_ok=True)
+            state.save_to_json(str(folder / "trainer_state.json"))
 
     @contextmanager
-    def writing_checkpoint(self) -> Iterator[Path]:
-        """Yield the folder for this step's checkpoint, which gets its own name once every process has written."""
-        trainer, state = self.trainer, self.trainer.state
-        name, step_end, self.step_end = f"checkpoint-{state.global_step}", self.step_end, None
-        if self.args.local_process_index == 0:
-            self.folder.clear_stage()
-        trainer.accelerator.wait_for_everyone()
+    def _marked_incomplete(self, folder: Path) -> Iterator[None]:
+        """Each node may have a disk of its own, so each marks the folder."""
+        is_first, wait = self.args.local_process_index == 0, self.trainer.accelerator.wait_for_everyone
         try:
-            (self.folder.stage / name).mkdir(parents=True, exist_ok=True)
-            yield self.folder.stage / name
-            trainer.accelerator.wait_for_everyone()
-            best = self.folder.root / f"checkpoint-{state.best_global_step}"
-            if best.name == name or read_json(best / "trainer_state.json").get("best_metric", {}) == state.best_metric:
-                state.best_model_checkpoint = str(best)
-            self._publish(name, counters_of(trainer))
-        except Exception as error:
-            failure = self._failure_to_write(name, error)
-            self.folder.clear_stage()
-            if failure is error:
-                raise
-            raise failure from error
+            with naming_a_full_disk(folder):
+                if is_first:
+                    folder.mkdir(exist_ok=True)
+                    (folder / INCOMPLETE).touch()
+                wait()
+                yield
+        except Exception:
+            delete(folder)
+            raise
+        wait()
+        if is_first:
+            (folder / INCOMPLETE).unlink(missing_ok=True)
+        wait()
+
+    def save(self, write: Callable[[], None]) -> None:
+        """Have `write` put this step's checkpoint in its place, and then mark it whole."""
+        trainer, state = self.trainer, self.trainer.state
+        folder = self.folder.root / f"checkpoint-{state.global_step}"
+        step_end, self.step_end = self.step_end, None
+        refuse_broken_weights(trainer)
+        if not self.has_folder:
+            self.settle_in()
+        has_all = self.args.save_only_model or (folder / "scheduler.pt").exists()
+        if on_first_process(lambda: state.global_step == self.saved_step and is_whole(folder) and has_all):
+            self._finish(folder)  # it may be the only one, so it is not written anew
+        else:
+            # `Trainer` would delete the oldest checkpoints, whoever wrote them, and before this one is whole
+            with (
+                self._marked_incomplete(folder),
+                swapped(self.args, save_total_limit=None),
+                swapped(self, is_writing=True),
+            ):
+                write()
+                self._finish(folder)
         self.step_end, self.saved_step = step_end, state.global_step
+        self.rotate(self.limit, [folder, state.best_model_checkpoint])
         if self.args.push_to_hub:
-            trainer._push_from_checkpoint(str(self.folder.root / name))
+            trainer._push_from_checkpoint(str(folder))
 
     def _save_last_step(self, error: Exception) -> None:
         """
@@ -165,7 +173,7 @@ class Run(TrainerCallback):
         """
         can_save = self.args.world_size == 1 or getattr(error, "is_in_every_process", False)
         trainer = self.trainer
-        is_wanted = self.args.save_strategy != "no" and trainer.state.global_step > self.saved_step
+        is_wanted = self.has_folder and trainer.state.global_step > self.saved_step
         if not is_wanted or self.step_end is None or not can_save or trainer.hp_search_backend is not None:
             return
         self.step_end.restore(trainer)

@@ -5,12 +5,14 @@ import logging
 import os
 import shlex
 import signal
+import subprocess
 import tempfile
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -28,16 +30,19 @@ def stop_signals() -> list[int]:
     return [number for number in numbers if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN]
 
 
-def _signal_children(number: int, recursive: bool) -> int:
-    children = psutil.Process().children(recursive)
+def _signal_children(number: int) -> int:
+    children = psutil.Process().children()
     for child in children:
-        with suppress(psutil.NoSuchProcess):
+        # Windows cannot send SIGINT, but there Ctrl-C has reached every process of the console
+        with suppress(psutil.NoSuchProcess, ValueError):
             child.send_signal(number)
     return len(children)
 
 
 def end_now(code: int) -> None:
-    _signal_children(signal.SIGKILL, recursive=True)
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
     os._exit(code)
 
 
@@ -48,7 +53,10 @@ def launch_with_accelerate(args: Any) -> None:
     torchrun_log = logging.getLogger("torch.distributed.elastic.multiprocessing.api")
     torchrun_log.addFilter(lambda record: "child thread" not in record.getMessage())
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(launch_command, args).result()
+        try:
+            pool.submit(launch_command, args).result()
+        except subprocess.CalledProcessError as error:  # whose text has the command, with any token in it
+            raise SystemExit(error.returncode) from None
 
 
 def passes_signals_on(launch: Callable[..., int]) -> Callable[..., int]:
@@ -60,13 +68,16 @@ def passes_signals_on(launch: Callable[..., int]) -> Callable[..., int]:
 
         def handle(number: int, frame: object) -> None:
             received.append((number, time.monotonic()))
-            if len(received) == 1 and _signal_children(number, recursive=False):
+            if len(received) == 1 and _signal_children(number):
                 logging.disable(logging.ERROR)  # torchrun would report the stop as a failure
             elif len(received) == 1 or received[-1][1] > received[0][1] + ECHO_SECONDS:
                 end_now(128 + number)
 
-        with tempfile.NamedTemporaryFile(prefix="trl-launch-") as file:
-            added = {LAUNCHER: str(os.getpid()), LAUNCH_FILE: file.name, COMMAND: shlex.join(["trl", *context.argv])}
+        # On Windows, no other process can write to a temporary file that is open
+        with tempfile.TemporaryDirectory(prefix="trl-launch-") as folder:
+            file = Path(folder, "signal")
+            file.touch()
+            added = {LAUNCHER: str(os.getpid()), LAUNCH_FILE: str(file), COMMAND: shlex.join(["trl", *context.argv])}
             # torchrun would take these signals itself, and kill its workers after 30 seconds
             added["PET_SIGNALS_TO_HANDLE"] = os.environ.get("PET_SIGNALS_TO_HANDLE", "SIGQUIT")
             if any(word.replace("-", "_").startswith("__max_restarts") for word in context.argv):
@@ -77,7 +88,7 @@ def passes_signals_on(launch: Callable[..., int]) -> Callable[..., int]:
             handlers = {number: signal.signal(number, handle) for number in stop_signals() if is_main}
             try:
                 code = launch(command, args, context)
-                return 128 + int(stopped_by) if (stopped_by := file.read()) else code
+                return 128 + int(stopped_by) if (stopped_by := file.read_text()) else code
             except (Exception, SystemExit):
                 if not received:
                     raise

@@ -26,7 +26,7 @@ def _dequantized(path: str, architecture: Any, **kwargs: Any) -> Any:
     if getattr(model, "hf_quantizer", None) is None:
         return model
     try:
-        return model.dequantize().float()
+        return model.dequantize().to("cpu", torch.float32)  # bitsandbytes takes a GPU if there is one
     except NotImplementedError as error:
         raise ValueError(
             f"The base {path} is quantized in a way that cannot be undone. Name the unquantized model as "

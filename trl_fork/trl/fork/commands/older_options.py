@@ -51,7 +51,6 @@ _REMOVED_FROM_TRL = {
     "base_model_attribute_name is_encoder_decoder sanity_check": "Nothing takes its place, so remove it.",
 }
 _REMOVED_FROM_TRANSFORMERS = {
-    "overwrite_output_dir": "A run always writes into `output_dir`, so remove it.",
     "logging_dir": "Set the environment variable TENSORBOARD_LOGGING_DIR.",
     "save_safetensors": "Weights are always saved so. Remove it.",
     "group_by_length": "Set `train_sampling_strategy` to `group_by_length`.",

@@ -12,7 +12,8 @@ from accelerate.commands.launch import launch_command_parser
 from torch.distributed.run import get_args_parser
 from transformers.utils import cached_file
 
-from ..checkpoints.folder import find_checkpoint
+from ..checkpoints.claim import Claim, chosen_folder, start_of
+from ..checkpoints.folder import OutputFolder
 from .older_options import fate_of
 
 
@@ -97,6 +98,15 @@ def _check_names(parser: Any, arguments: list[str]) -> None:
     refuse_unknown(parser, rest)
 
 
+def _refuse_folder(args: Any, options: dict[str, Any]) -> None:
+    args.output_dir = chosen_folder(args.output_dir, args.resume_from_checkpoint)
+    start = start_of(args.resume_from_checkpoint, OutputFolder(Path(args.output_dir)), warns=False)
+    models = [
+        value for name, value in options.items() if name.endswith(("model_path", "model_name_or_path")) and value
+    ]
+    Claim(args, list(map(Path, models)), start).check()
+
+
 def refuse_slips(parser: Any, arguments: list[str]) -> None:
     parser.error = _fail  # in place of the usage, which has hundreds of lines
     if arguments[-1:] == ["--config"]:
@@ -105,8 +115,7 @@ def refuse_slips(parser: Any, arguments: list[str]) -> None:
         _check_names(parser, arguments)
         *groups, _ = parser.parse_args_and_config(arguments, return_remaining_strings=True)
         options = {name: value for group in groups for name, value in vars(group).items()}
-        if options["resume_from_checkpoint"]:
-            find_checkpoint(options["resume_from_checkpoint"], options["output_dir"], warns=False)
+        _refuse_folder(next(group for group in groups if hasattr(group, "output_dir")), options)
     except (OSError, ValueError, yaml.YAMLError) as error:
         _fail(" ".join(str(error).split()))
     given = _given(arguments)

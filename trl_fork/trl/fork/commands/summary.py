@@ -32,6 +32,7 @@ def _sizes(model: Any) -> tuple[int, int]:
 
 
 def announce(trainer: Trainer) -> None:
+    trainer._trl_is_command = True
     trainable, total = _sizes(getattr(trainer, "policy_model", trainer.model))
     trainer.accelerator.print(f"Training {trainable:,} of {total:,} parameters ({trainable / total:.2%}).", flush=True)
 

@@ -1,17 +1,22 @@
 """Look at a model or a dataset during training, and leave no trace."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from accelerate import PartialState
+from accelerate.utils import broadcast_object_list
 from torch import nn
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase, Trainer
 
 from trl.models.utils import unwrap_model_for_generation
+
+
+T = TypeVar("T")
 
 
 @contextmanager
@@ -56,6 +61,20 @@ def swapped(owner: object, **values: Any) -> Iterator[None]:
         for name in values:
             del vars(owner)[name]
         vars(owner).update(before)
+
+
+def on_first_process(work: Callable[[], T]) -> T:
+    """Do `work` once. Every process gets its result, or its `ValueError`."""
+    outcome: list[Any] = [None]
+    if PartialState().is_main_process:
+        try:
+            outcome = [work()]
+        except ValueError as error:
+            outcome = [error]
+    (result,) = broadcast_object_list(outcome)
+    if isinstance(result, ValueError):
+        raise result
+    return result
 
 
 def stop_token_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -103,9 +122,8 @@ def _unwrapped(trainer: Trainer, gather_deepspeed3_params: bool) -> Iterator[Non
         yield
         return
     model, failure = trainer.model_wrapped, None
-    kwargs = {"gradient_checkpointing_kwargs": trainer.args.gradient_checkpointing_kwargs}
     with (
-        unwrap_model_for_generation(model, trainer.accelerator, gather_deepspeed3_params, **kwargs),
+        unwrap_model_for_generation(model, trainer.accelerator, gather_deepspeed3_params),
         _fsdp_gathered(trainer),
     ):
         # `unwrap_model_for_generation` restores hooks and checkpointing only if its block does not raise

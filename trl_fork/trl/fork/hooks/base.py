@@ -1,27 +1,35 @@
-"""The mixin of every trainer: each `train()` is a watched `Run`, and an adapter is saved and restored whole."""
+"""The mixin of every trainer: each `train()` is a watched `Run`, which stops before it breaks the weights."""
 
+import math
 import re
 import weakref
-from collections.abc import Iterator, Sized
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import fmean
 from typing import Any, cast
 
+import torch
 from accelerate.logging import get_logger
 from accelerate.utils import gather_object, is_peft_model
 from transformers import PreTrainedModel, Trainer
 
-from ..adapters.folders import refuse_mixed_folder
-from ..adapters.saving import export_adapter, restore_stack
+from ..adapters.saving import restore_stack
+from ..checkpoints.claim import Claim, chosen_folder, start_of
+from ..checkpoints.finite import refuse_broken_update, refuse_broken_weights
+from ..checkpoints.folder import OutputFolder
 from ..checkpoints.record import RunRecord, data_digest, settings_of, weights_digest
 from ..checkpoints.run import Run
 from ..checks.labels.overlap import overlap
 from ..checks.labels.report import Finding
 from ..checks.run.setup import setup_faults
 from ..checks.run.watch import Rollout, RunWatch
+from ..common.escaping import listed
+from ..common.isolation import on_first_process, swapped
+from ..compute.passes.failures import row_numbers
 from ..data.layouts.storage import Data, by_name
 from .overrides import warn_of_idle_overrides
+from .saving import SavingHooks
 
 
 logger = get_logger(__name__)
@@ -62,18 +70,49 @@ def record_of(trainer: "BaseHooks") -> RunRecord:
     return RunRecord(settings, data_digest(trainer.train_dataset), trainer._trl_reference)
 
 
+def _new_run(trainer: "BaseHooks", asked: str | Path | bool | None) -> Run:
+    args, last = trainer.args, trainer._trl_last_run
+    if last is None or asked:
+        args.output_dir = on_first_process(lambda: chosen_folder(args.output_dir, asked, trainer._trl_default_folder))
+    folder = OutputFolder(Path(args.output_dir))
+    start = on_first_process(lambda: start_of(asked, folder))
+    claim = Claim(args, trainer._trl_inputs, start, last.name if last is not None and last.has_folder else None)
+    return Run(trainer, record_of(trainer), claim)
+
+
 @contextmanager
 def running(trainer: "BaseHooks", resume_from_checkpoint: str | Path | bool | None) -> Iterator[Run]:
-    run = trainer._trl_run = Run(trainer, record_of(trainer), resume_from_checkpoint)
-    trainer.add_callback(run)
-    try:
-        yield run
-    except Exception as error:
-        run.after_failure(error)
-        raise
-    finally:
-        trainer.remove_callback(run)
-        trainer._trl_run = None
+    run, args = _new_run(trainer, resume_from_checkpoint), trainer.args
+    with ExitStack() as stack:
+        if not trainer._trl_is_command:  # which has yet to save its model when the run ends
+            stack.callback(run.claim.release)
+        saves = args.save_strategy != "no" or args.push_to_hub or trainer._trl_is_command
+        if saves and not trainer.hp_search_backend:
+            run.take_folder()
+        trainer._trl_last_run = run
+        trainer.add_callback(run)
+        stack.callback(trainer.remove_callback, run)
+        stack.enter_context(swapped(trainer, _trl_run=run))
+        try:
+            yield run
+        except Exception as error:
+            run.after_failure(error)
+            raise
+
+
+def _rows_of(trainer: Trainer, batches: list[Any]) -> str:
+    """Name the rows of a step, or quote them if the dataset holds no tokens."""
+    sequences = []
+    for batch in (batch for batch in batches if isinstance(batch, Mapping) and "input_ids" in batch):
+        masks = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
+        sequences += [ids[mask].tolist() for ids, mask in zip(batch["input_ids"], masks, strict=True)]
+    numbers = row_numbers(whole_dataset(trainer, trainer.train_dataset), sequences)
+    if numbers:
+        return f"{listed(numbers)} of the train dataset"
+    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+    texts = [tokenizer.decode(ids, skip_special_tokens=True) for ids in sequences]
+    texts += [str(row.get("prompt")) for batch in batches if isinstance(batch, list) for row in batch]
+    return f"the rows that end in {list(dict.fromkeys(text[-60:] for text in texts))[:8]}"
 
 
 def means_of_sets(trainer: Trainer, sets: object, metrics: dict[str, float], prefix: str) -> dict[str, float]:
@@ -91,10 +130,9 @@ def means_of_sets(trainer: Trainer, sets: object, metrics: dict[str, float], pre
     return means
 
 
-class BaseHooks(Trainer):
-    _trl_run: Run | None = None
+class BaseHooks(SavingHooks):
     _trl_reference: dict[str, str] | None = None
-    _trl_stage: Path | None = None  # while a checkpoint is written there
+    _trl_batches: Sequence[Any] = ()  # those of the step
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -124,7 +162,6 @@ class BaseHooks(Trainer):
         return None
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        refuse_mixed_folder(self.model, self.args.output_dir)
         warn_of_idle_overrides(cast(type, type(self)))
         with running(self, resume_from_checkpoint) as run:
             if run.start is not None and not (run.start / "scheduler.pt").exists() and not self.is_deepspeed_enabled:
@@ -132,27 +169,16 @@ class BaseHooks(Trainer):
             run.compare_with_start()
             return super().train(run.start and str(run.start), *args, **kwargs)
 
-    def _get_output_dir(self, trial: Any) -> str:
-        return super()._get_output_dir(trial) if self._trl_stage is None else str(self._trl_stage)
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        self._trl_batches = ()
+        self._trl_batches, count = super().get_batch_samples(*args, **kwargs)
+        return self._trl_batches, count
 
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        if self._trl_stage is None:  # `Run` pushes it once it is in its place
-            super()._push_from_checkpoint(checkpoint_folder)
-
-    def _save_checkpoint(self, model: PreTrainedModel, trial: Any) -> None:
-        if self._trl_run is None or self.hp_search_backend is not None:
-            return super()._save_checkpoint(model, trial)
-        with self._trl_run.writing_checkpoint() as folder:
-            self._trl_stage = folder.parent
-            try:
-                super()._save_checkpoint(model, trial)
-            finally:
-                self._trl_stage = None
-
-    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        super()._save(output_dir, state_dict)
-        if self.args.should_save:
-            export_adapter(self.model, output_dir or self.args.output_dir)
+    def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
+        norm = super()._get_grad_norm(*args, **kwargs)
+        if norm is not None and not math.isfinite(norm):
+            refuse_broken_update(self, float(norm), _rows_of(self, list(self._trl_batches)))
+        return norm
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: PreTrainedModel | None = None) -> None:
         if self.is_fsdp_enabled or not restore_stack(self.model, resume_from_checkpoint):
@@ -171,4 +197,10 @@ class BaseHooks(Trainer):
             share = max(step - self._initial_global_step, 0.001) / max(step - run.first_step, 1)
             self._total_loss_scalar: float = self._total_loss_scalar * share
             self._tr_loss *= share
-        return super()._finalize_training(*args, **kwargs)
+        self._trl_batches = ()
+        refuse_broken_weights(self)
+        with swapped(self.args, save_total_limit=None):  # `Trainer` would delete other runs' checkpoints too
+            output = super()._finalize_training(*args, **kwargs)
+        if run is not None and run.limit == 1 and self.state.best_model_checkpoint is not None:
+            run.rotate(1, [self.state.best_model_checkpoint])
+        return output

@@ -1,11 +1,15 @@
-"""Make each backward pass touch the weights that DeepSpeed and FSDP expect it to."""
+"""What depends on the engine: the weights that a backward pass must touch, and the layers that can be made faster."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
+from accelerate.utils import DynamoBackend
 from torch import Tensor, nn
 from transformers import ProcessorMixin, Trainer
 
+from ..compute.layers import fast_layers
+from ..compute.passes.processes import is_sharded
 from ..data.media.lockstep import keep_in_step
 
 
@@ -37,3 +41,14 @@ def touch_all_weights(trainer: Trainer, *models: nn.Module | None) -> None:
             has_list = isinstance(getattr(block, "experts", None), nn.ModuleList)
             if has_list and _touch_experts not in block._forward_hooks.values():
                 block.register_forward_hook(_touch_experts, prepend=True)
+
+
+def with_fast_layers(trainer: Trainer) -> ExitStack:
+    """A compiler fuses them itself, and an engine gathers a layer's weights only if it is called."""
+    args, stack = trainer.args, ExitStack()
+    has_engine = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or is_sharded(trainer) or args.n_gpu > 1
+    if not has_engine and trainer.accelerator.state.dynamo_plugin.backend == DynamoBackend.NO:
+        for model in (trainer.model, getattr(trainer, "ref_model", None)):
+            if isinstance(model, nn.Module):
+                stack.enter_context(fast_layers(model, fuses_norms=bool(args.max_tokens_per_pass)))
+    return stack

@@ -2,24 +2,27 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from accelerate.utils import is_peft_model
 from datasets import Dataset
 from packaging.version import Version
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel, Trainer
 
 from ..common.escaping import warn
 from ..common.isolation import forked_rng
 from ..compute.passes.auto import Probe
 from ..compute.passes.budget import is_out_of_memory
-from ..compute.passes.cutting import Cutter
 from ..compute.passes.failures import longest_row, too_long, what_to_lower
 from ..compute.passes.inference import inference_of
+from ..compute.passes.processes import Processes
 from ..compute.passes.running import Passes, RowTooLong
-from ..compute.sharing.parts import plain
-from ..data.layouts.storage import Data
+from .base import whole_dataset
+from .engines import with_fast_layers
 
+
+Forward = Callable[[Trainer, dict[str, Tensor]], Tensor]  # runs a trainer's wrapped model, as `Probe` says
 
 _FOR_THE_LOSS = ("label", "shift_labels", "completion_mask", "margin", "ref_", "KL_")
 
@@ -49,7 +52,7 @@ def _general_obstacle(trainer: Trainer, policy: PreTrainedModel) -> str | None:
 
 def passes_for(trainer: Trainer, policy: PreTrainedModel, obstacle: str | None = None) -> Passes:
     """`obstacle` says why the trainer's loss cannot be split, if it cannot."""
-    passes = Passes(trainer.accelerator, inference_of(trainer))
+    passes = Passes(Processes(trainer), inference_of(trainer))
     passes.obstacle = obstacle or _general_obstacle(trainer, policy)
     passes.can_split = passes.obstacle is None
     if passes.obstacle and trainer.args.max_tokens_per_pass == "auto":
@@ -73,48 +76,45 @@ def _longest_inputs(trainer: Trainer, probe: Probe, number: int) -> dict[str, Te
     return {name: value for name, value in batch.items() if not name.startswith(_FOR_THE_LOSS)}
 
 
-class Memory:
-    """`forward` runs the trainer's wrapped model on some inputs, as `Probe` says."""
+def _probe(trainer: Trainer, forward: Forward) -> Probe:
+    policy = getattr(trainer, "policy_model", trainer.model)
+    return Probe(trainer._trl_passes, trainer.model_wrapped, policy, partial(forward, trainer))
 
-    def __init__(self, trainer: Trainer, passes: Passes, forward: Callable[[dict[str, Tensor]], Tensor]) -> None:
-        self.trainer, self.passes = trainer, passes
-        self.policy: nn.Module = getattr(trainer, "policy_model", trainer.model)
-        self.probe = Probe(passes, trainer.model_wrapped, plain(self.policy).config.get_text_config(), forward)
 
-    def choose_budget(self) -> None:
-        """Measure a budget, if that was asked for and no checkpoint has brought one."""
-        trainer, passes = self.trainer, self.passes
-        if trainer.args.max_tokens_per_pass != "auto" or passes.budget.training is not None or not passes.can_split:
-            return
-        inputs = cutter = None
-        if isinstance(trainer.train_dataset, Dataset) and trainer.train_dataset.format["type"] != "custom":
-            inputs = _longest_inputs(trainer, self.probe, longest_row(trainer.train_dataset))
-            cutter = Cutter.of([inputs], self.policy) if "attention_mask" in inputs else None
-        self.probe.choose_budget(trainer.optimizer, inputs, cutter)
+def choose_budget(trainer: Trainer, forward: Forward) -> None:
+    """Measure a budget, if that was asked for and no checkpoint has brought one."""
+    passes, args, dataset = trainer._trl_passes, trainer.args, trainer.train_dataset
+    if args.max_tokens_per_pass != "auto" or passes.budget.training or passes.is_measured or not passes.can_split:
+        return
+    probe, inputs = _probe(trainer, forward), {}
+    if isinstance(dataset, Dataset) and dataset.format["type"] != "custom":
+        inputs = _longest_inputs(trainer, probe, longest_row(dataset))
+    longest = inputs if "attention_mask" in inputs else None
+    probe.choose_budget(trainer.optimizer, longest, args.per_device_train_batch_size)
+    passes.is_measured = True
 
-    @contextmanager
-    def naming_long_rows(self, whole_dataset: Data) -> Iterator[None]:
-        """`whole_dataset` has the user's row numbers."""
-        try:
-            yield
-        except RowTooLong as failure:
-            tokenizer = getattr(self.trainer.processing_class, "tokenizer", self.trainer.processing_class)
-            cuts_rows = hasattr(self.trainer.args, "max_length")
-            setting = "`max_length={}`" if cuts_rows else "a shorter limit for the completions, or shorten the prompts"
-            failure.args = (
-                too_long(failure, self.probe.longest_that_fits(failure), whole_dataset, tokenizer, setting),
-            )
-            raise
+
+def _name_long_row(trainer: Trainer, failure: RowTooLong, forward: Forward) -> None:
+    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+    cuts_rows = hasattr(trainer.args, "max_length")
+    setting = "`max_length={}`" if cuts_rows else "a shorter limit for the completions, or shorten the prompts"
+    fitting = _probe(trainer, forward).longest_that_fits(failure)
+    failure.args = (too_long(failure, fitting, whole_dataset(trainer, trainer.train_dataset), tokenizer, setting),)
 
 
 @contextmanager
-def advising(trainer: Trainer, passes: Passes | None) -> Iterator[None]:
-    """Add the setting to change to any lack of memory that ends the block."""
+def training_in_passes(trainer: Trainer, forward: Forward) -> Iterator[None]:
+    """The context of a training loop. It adds the cause and the remedy to any lack of memory that ends it."""
+    passes = trainer._trl_passes
     try:
-        yield
-    except RuntimeError as error:
-        if passes is not None and is_out_of_memory(error) and not isinstance(error, RowTooLong):
-            can_repeat = passes.processes.can_repeat_step(trainer.model_wrapped)
-            if not getattr(error, "__notes__", None):
-                error.add_note(what_to_lower(passes.budget.training, passes.obstacle, can_repeat))
+        with with_fast_layers(trainer):
+            yield
+    except RowTooLong as failure:
+        _name_long_row(trainer, failure, forward)
         raise
+    except RuntimeError as error:
+        if is_out_of_memory(error) and not getattr(error, "__notes__", None):
+            error.add_note(what_to_lower(passes))
+        raise
+    finally:
+        passes.forget_model()

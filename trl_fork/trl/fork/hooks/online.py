@@ -48,6 +48,8 @@ class OnlineHooks(StepHooks):
         # These losses depend on which rows meet in a batch
         is_batchwise = getattr(self, "loss_type", None) == "bnpo" or getattr(self, "top_entropy_quantile", 1.0) < 1.0
         is_batchwise = is_batchwise or self.aux_loss_enabled or getattr(self, "_entropy_bonus_enabled", False)
+        # So do the logged means, if some rows count for nothing
+        is_batchwise = is_batchwise or self.args.mask_truncated_completions
         sorts_itself = self.args.max_tokens_per_pass is not None
         if is_batchwise or sorts_itself or not self.args.prefix_sharing:
             return keys

@@ -9,6 +9,9 @@ from trl.trainer.base_config import _BaseConfig
 from ..checks.labels.codes import CODES
 
 
+BARE_FLAG = {"nargs": "?", "const": True}  # or a flag whose default is `None` would need a value
+
+
 @dataclass
 class RowOptions(_BaseConfig):
     """Of every trainer that reads the public layouts."""
@@ -37,7 +40,8 @@ class RunOptions(RowOptions):
         metadata={
             "help": "If `None`, a sample of the train and eval datasets is checked before training, and each finding "
             "is a warning. If `True`, every row is checked, the report is printed, and errors stop the run. "
-            "If `False`, nothing is checked."
+            "If `False`, nothing is checked.",
+            **BARE_FLAG,
         },
     )
     accept_label_findings: list[str] | None = field(
@@ -53,20 +57,20 @@ class RunOptions(RowOptions):
             "10,000 of a stream and 200 of a dataset with images."
         },
     )
-    prefix_sharing: bool = field(
-        default=False,
+    prefix_sharing: bool | None = field(
+        default=None,
         metadata={
             "help": "Whether to run each batch as one row without padding, in which any prefix that sequences share, "
             "images included, is computed once. The results are the same. A model for which they would not "
-            "be is refused."
+            "be is refused. If `None`, it is on with `max_tokens_per_pass`, where it is exact.",
+            **BARE_FLAG,
         },
     )
     max_tokens_per_pass: int | str | None = field(
         default=None,
         metadata={
             "help": 'A number, or "auto" to measure what fits. The rows of each optimizer step are sorted by prefix, '
-            "and run in as few passes as hold this many distinct tokens each. The results are the same. It turns "
-            "`prefix_sharing` on where that is exact."
+            "and run in as few passes as hold this many distinct tokens each. The results are the same."
         },
     )
 
@@ -79,9 +83,13 @@ class RunOptions(RowOptions):
             raise ValueError(f"`check_labels_max_rows` must be at least 1, got {self.check_labels_max_rows}.")
 
     def _read_budget(self) -> None:
-        # A step that runs out of memory is always run again in smaller passes. `Trainer` would start the run over.
-        self.auto_find_batch_size = False
         given = self.max_tokens_per_pass
+        finds_size: bool = self.auto_find_batch_size  # type: ignore[has-type]
+        self.asks_for_retry = given is not None or finds_size
+        # Where a step cannot be run again, only the offline trainers can start over with a smaller batch
+        self.auto_find_batch_size = finds_size and hasattr(self, "max_length")
+        if self.prefix_sharing is None:
+            self.prefix_sharing = given is not None
         if given is None:
             return
         if str(given).lower() == "auto":
@@ -90,7 +98,6 @@ class RunOptions(RowOptions):
             self.max_tokens_per_pass = int(given)
         else:
             raise ValueError(f'`max_tokens_per_pass` must be at least 1, or "auto". Got {given!r}.')
-        self.prefix_sharing = True
 
     def __post_init__(self) -> None:
         self._read_checks()

@@ -15,13 +15,22 @@ from ..common.isolation import swapped
 from ..compute.passes.calls import CallRows, CannotSplit, OnHost, Recorder, Replayer
 from ..compute.passes.inference import inference_of
 from ..compute.passes.step import MicroBatch, Policy
+from ..compute.passes.switches import Switches
 from ..compute.sharing.host import moved
-from ..compute.sharing.parts import plain
 from ..compute.sharing.planning import PIXELS
 
 
 if TYPE_CHECKING:
     from .steps import StepHooks
+
+
+# The losses in which a row's gradient is known to depend on no other row's outputs. A test holds each to that.
+SEPARABLE_LOSSES = {
+    "SFT": "nll dft".split(),
+    "DPO": "sigmoid sigmoid_norm hinge ipo exo_pair nca_pair robust bco_pair sppo_hard apo_zero apo_down discopop sft udpo".split(),
+    "KTO": "kto apo_zero_unpaired".split(),
+    "GRPO": "grpo bnpo dr_grpo dapo cispo sapo vespo luspo".split(),
+}
 
 
 def loss_obstacle(trainer: "StepHooks") -> str | None:
@@ -33,8 +42,10 @@ def loss_obstacle(trainer: "StepHooks") -> str | None:
             return f"`{name}` is overridden, so a row's loss may depend on the other rows of its micro-batch"
     if getattr(trainer, "aux_loss_enabled", False):
         return "the router's loss depends on which rows share a micro-batch, unless `router_aux_loss_coef=0`"
-    if {"aot", "aot_unpaired"} & set(getattr(trainer, "loss_types", ())):
-        return "the `aot` losses sort the rows of a micro-batch"
+    own = getattr(args, "loss_type", None) or []
+    for loss_type in [own] if isinstance(own, str) else own:
+        if loss_type not in SEPARABLE_LOSSES.get(trainer._name, ()):
+            return f"with `loss_type={loss_type!r}`, a row's gradient may depend on the other rows of its micro-batch"
     if "sft" in getattr(trainer, "loss_types", ()) and args.use_weighting:
         return "`use_weighting` weighs the `sft` loss by the other rows of a micro-batch"
     if getattr(args, "top_entropy_quantile", 1.0) < 1.0 or getattr(args, "use_adaptive_entropy", False):
@@ -44,13 +55,19 @@ def loss_obstacle(trainer: "StepHooks") -> str | None:
     return None
 
 
+def _offloading(trainer: "StepHooks") -> AbstractContextManager[None]:
+    """Good for one pass."""
+    return getattr(trainer, "maybe_activation_offload_context", nullcontext())
+
+
 @dataclass
 class TrainerObjective:
-    """A trainer's loss, as a `Step` needs it. `training_step` is that of `Trainer`, for the step's model."""
+    """A trainer's loss, as a `Step` needs it. `training_step` is that of `Trainer`."""
 
     trainer: "StepHooks"
     training_step: Callable[..., Tensor]
     num_items_in_batch: Tensor | int | None
+    switches: Switches
 
     def __post_init__(self) -> None:
         self.compute_loss = self.trainer.compute_loss
@@ -58,14 +75,17 @@ class TrainerObjective:
     def loss(
         self, batch: MicroBatch, policy: Policy, reference: Policy | None = None, with_metrics: bool = True
     ) -> Tensor:
-        stand_in = {} if reference is None else {"ref_model": reference}
+        # While calls are recorded or replayed, what the loss does to the model is in vain, so it gets an empty one
+        stand_in = {} if reference is None else {"ref_model": reference, "model": nn.Module()}
         with swapped(self.trainer, _trl_loss_only=not with_metrics, **stand_in):
             return self.compute_loss(policy, batch, num_items_in_batch=self.num_items_in_batch)
 
     def backward(self, loss: Callable[[], Tensor]) -> Tensor:
-        offloading = getattr(self.trainer, "maybe_activation_offload_context", nullcontext())  # good for one pass
-        with swapped(self.trainer, compute_loss=lambda *_, **__: loss(), _prepare_inputs=dict), offloading:
-            return self.training_step({}, self.num_items_in_batch)
+        with (
+            swapped(self.trainer, compute_loss=lambda *_, **__: loss(), _prepare_inputs=dict),
+            _offloading(self.trainer),
+        ):
+            return self.training_step(nn.Module(), {}, self.num_items_in_batch)
 
     def units(self, batch: MicroBatch, size: int) -> list[list[int]]:
         if "advantages" in batch:
@@ -82,9 +102,11 @@ class TrainerObjective:
         if self.trainer.ref_model is not None:
             yield self.trainer.ref_model
             return
-        model = self.trainer.accelerator.unwrap_model(self.trainer.model)
-        with use_adapter(model, adapter_name="ref" if "ref" in model.peft_config else None):
-            yield self.trainer.model
+        model = self.trainer.model
+        name = "ref" if "ref" in model.peft_config else None
+        is_lora = model.active_peft_config.peft_type == "LORA"
+        with self.switches.using_lora(name) if is_lora else use_adapter(model, name):
+            yield model
 
     def needs_every_row(self) -> bool:
         return self.trainer._name not in ("GRPO", "RLOO") or self.trainer.args.logging_strategy != "no"
@@ -92,7 +114,7 @@ class TrainerObjective:
 
 def probe_forward(trainer: "StepHooks", inputs: dict[str, Tensor]) -> Tensor:
     inputs = moved(inputs, trainer.args.device)
-    with trainer.accelerator.autocast():
+    with trainer.accelerator.autocast(), _offloading(trainer):
         if trainer._name == "Reward":
             return trainer.model_wrapped(**inputs, use_cache=False).logits
         return trainer.model_wrapped(**inputs, labels=inputs["input_ids"], fused_lm_head=True).log_probs
@@ -130,18 +152,16 @@ def scores_together(method: Callable[..., Any]) -> Callable[..., Any]:
                 method(trainer, recorder, *args, **kwargs)
                 rows = CallRows(recorder.calls, model)
             if inference.all_can_split(rows is not None) and rows is not None:
-                runner = model if inference.in_lockstep else plain(model)
                 with trainer.accelerator.autocast():
-                    inference.score(rows, list(range(len(rows))), runner, trainer.args.device)
-                model = Replayer(recorder.calls)
+                    inference.score(rows, list(range(len(rows))), model, trainer.args.device)
+                model = Replayer(rows, recorder.calls)
         return method(trainer, model, *args, **kwargs)
 
     return wrapper
 
 
-def prepared_batch(trainer: "StepHooks", model: nn.Module, inputs: Any, pixels_wait: bool) -> MicroBatch:
+def prepared_batch(trainer: "StepHooks", inputs: Any, pixels_wait: bool) -> MicroBatch:
     """Do what `Trainer.training_step` does before the loss. An online trainer generates here."""
-    model.train()
     if callable(getattr(trainer.optimizer, "train", None)):
         trainer.optimizer.train()
     if not (pixels_wait and isinstance(inputs, Mapping)):

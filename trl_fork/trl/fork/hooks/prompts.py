@@ -11,6 +11,7 @@ from transformers import ProcessorMixin, Trainer, TrainingArguments
 
 from trl.trainer.utils import global_then_local_main_first
 
+from ..checkpoints.finite import refuse_infinite_rewards
 from ..data.bad_rows import BadRows
 from ..data.example import COLUMNS, Content, Example, digest
 from ..data.layouts.known import best_layout, known_layouts
@@ -214,6 +215,7 @@ def reads_prompts(generate: Callable[..., dict[str, Any]]) -> Callable[..., dict
     def wrapper(trainer: Trainer, inputs: list[Row]) -> dict[str, Any]:
         batch = generate(trainer, trainer._trl_prompts.begin_batch(inputs))
         trainer._trl_prompts.end_batch()
+        refuse_infinite_rewards(trainer._logs["rewards"], trainer._logs["prompt"], trainer.state.global_step + 1)
         if "images" in batch and all(isinstance(row, RowMedia) for row in batch["images"]):
             batch[PIXELS] = [row.inputs for row in batch["images"]]
         return batch

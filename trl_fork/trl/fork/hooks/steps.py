@@ -1,7 +1,7 @@
 """What the mixins of the offline and the online trainers have in common."""
 
 from collections.abc import Iterator
-from functools import partial
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,15 +10,16 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import Trainer
 
+from ..common.isolation import swapped
 from ..compute.passes.running import Passes
 from ..compute.passes.step import Step
 from ..compute.sharing.host import moved
 from ..compute.sharing.planning import PIXELS
 from ..compute.sharing.support import set_prefix_sharing, sharing_of
 from ..data.layouts.storage import Datasets
-from .base import means_of_sets, whole_dataset
-from .engines import touch_all_weights
-from .memory import Memory, advising, passes_for
+from .base import means_of_sets
+from .engines import touch_all_weights, with_fast_layers
+from .memory import choose_budget, passes_for, training_in_passes
 from .passes import TrainerObjective, loss_obstacle, prepared_batch, probe_forward, scores_in_parts
 
 
@@ -29,6 +30,7 @@ def _plans_on_host(trainer: Trainer) -> bool:
 class StepHooks(Trainer):
     _trl_passes: Passes | None = None
     _trl_step: Step | None = None
+    _trl_flops: int | None = None  # for each token. `Trainer` counts the weights anew for each micro-batch.
     _trl_loss_only = False  # while a loss is computed again, or before all its rows are known
 
     def _trl_set_up_steps(self) -> None:
@@ -52,12 +54,29 @@ class StepHooks(Trainer):
             epoch_iterator = (moved(batch, device, staying) for batch in epoch_iterator)
         return super().get_batch_samples(epoch_iterator, num_batches, device)
 
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        passes, self._trl_flops = self._trl_passes, None
+        if passes is None:
+            return super().train(*args, **kwargs)
+        # `Trainer` would start over with a smaller batch, on weights that have been trained
+        can_repeat = passes.can_split and passes.processes.can_repeat_step
+        with swapped(self.args, auto_find_batch_size=self.args.auto_find_batch_size and not can_repeat):
+            return super().train(*args, **kwargs)
+
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            with advising(self, self._trl_passes):
+            with nullcontext() if self._trl_passes is None else training_in_passes(self, probe_forward):
                 return super()._inner_training_loop(*args, **kwargs)
         finally:
             self._trl_step = None
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        name = getattr(self.model, "main_input_name", "input_ids")
+        if name not in inputs:
+            return 0
+        if self._trl_flops is None:
+            self._trl_flops = super().floating_point_ops({name: torch.empty(1)})
+        return self._trl_flops * inputs[name].numel()
 
     @scores_in_parts
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -68,19 +87,17 @@ class StepHooks(Trainer):
         passes = self._trl_passes
         if passes is None or not self.is_in_train or not passes.can_split:
             return super().training_step(model, inputs, num_items_in_batch)
-        if not self.args.max_tokens_per_pass and not passes.processes.can_repeat_step(model):
+        if not self.args.max_tokens_per_pass and not passes.processes.can_repeat_step:
             return super().training_step(model, inputs, num_items_in_batch)
         is_last = self.accelerator.sync_gradients
-        memory = Memory(self, passes, partial(probe_forward, self))
-        with memory.naming_long_rows(whole_dataset(self, self.train_dataset)):
-            if self._trl_step is None:
-                model.train()
-                memory.choose_budget()
-                objective = TrainerObjective(self, partial(super().training_step, model), num_items_in_batch)
-                self._trl_step = Step(passes, model, objective)
-            step, self.accelerator.sync_gradients = self._trl_step, is_last
-            self._trl_step = None if is_last else step
-            return step.add(prepared_batch(self, model, inputs, passes.budget.training is not None), is_last)
+        passes.switches(model).train()
+        if self._trl_step is None:
+            choose_budget(self, probe_forward)
+            objective = TrainerObjective(self, super().training_step, num_items_in_batch, passes.switches(model))
+            self._trl_step = Step(passes, model, objective)
+        step, self.accelerator.sync_gradients = self._trl_step, is_last
+        self._trl_step = None if is_last else step
+        return step.add(prepared_batch(self, inputs, passes.budget.training is not None), is_last)
 
     def evaluate(
         self,
@@ -89,7 +106,8 @@ class StepHooks(Trainer):
         metric_key_prefix: str = "eval",
         **kwargs: Any,
     ) -> dict[str, float]:
-        metrics = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix, **kwargs)
+        with nullcontext() if self._trl_passes is None else with_fast_layers(self):
+            metrics = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix, **kwargs)
         means = means_of_sets(self, self.eval_dataset, metrics, metric_key_prefix) if eval_dataset is None else {}
         if means:
             self.log(dict(means))

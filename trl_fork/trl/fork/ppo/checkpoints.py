@@ -18,8 +18,6 @@ from transformers.trainer_callback import ExportableState
 from transformers.utils import SAFE_WEIGHTS_NAME
 
 from ..adapters.saving import restore_stack
-from ..checkpoints.run import Run
-from ..hooks.base import record_of
 from .engines import gathered_weights
 from .models import Critic
 
@@ -68,20 +66,20 @@ def _save_state(trainer: "PPOTrainer", folder: Path) -> None:
         item for item in (*trainer.callback_handler.callbacks, trainer.control) if isinstance(item, ExportableState)
     ]
     state.stateful_callbacks = type(state)(stateful_callbacks=callbacks).stateful_callbacks
+    state.save_to_json(str(folder / TRAINER_STATE_NAME))
     (folder / _SETTINGS).write_text(json.dumps(_settings(trainer), indent=2) + "\n", encoding="utf-8")
 
 
 def save_checkpoint(trainer: "PPOTrainer") -> None:
-    run = trainer._trl_run or Run(trainer, record_of(trainer))
-    with run.writing_checkpoint() as folder:
-        trainer.save_model(str(folder), _internal_call=True)
-        _save_critic(trainer, folder / CRITIC)
-        if not trainer.args.save_only_model:
-            trainer._save_optimizer_and_scheduler(str(folder))
-            trainer._save_scaler(str(folder))
-            trainer._save_rng_state(str(folder))
-        if trainer.args.should_save:
-            _save_state(trainer, folder)
+    folder = Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}")
+    trainer.save_model(str(folder), _internal_call=True)
+    _save_critic(trainer, folder / CRITIC)
+    if not trainer.args.save_only_model:
+        trainer._save_optimizer_and_scheduler(str(folder))
+        trainer._save_scaler(str(folder))
+        trainer._save_rng_state(str(folder))
+    if trainer.args.should_save:
+        _save_state(trainer, folder)
 
 
 def _load_model(model: PreTrainedModel, folder: Path) -> None:

@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from ..checkpoints.finite import refuse_broken_update
+from ..common.escaping import listed
+from ..compute.passes.running import Round
 from .batches import Batch
 from .objectives import policy_loss, value_loss
 from .passes import rounds_of
@@ -28,6 +31,7 @@ class Experience:
     kl: Tensor  # as it is penalized
     logged_kl: Tensor
     scores: Tensor
+    indices: list[int]  # in the dataset
 
     def row_metrics(self, kl_coef: float) -> dict[str, Tensor]:
         kl = self.kl.sum(1)
@@ -63,35 +67,20 @@ def _losses(
     return {key: value.float().masked_fill(~batch.action_mask, 0).sum() for key, value in per_token.items()}
 
 
-def _step(trainer: "PPOTrainer") -> float:
+def _step(trainer: "PPOTrainer", rows: str) -> float:
     limit = trainer.args.max_grad_norm or math.inf
     norm = float(trainer.accelerator.clip_grad_norm_(trainer.model_wrapped.parameters(), limit) or 0.0)
-    # With fp16, overflows are expected: the scaler skips that step
-    if not math.isfinite(norm) and not trainer.args.fp16:
-        trainer.optimizer.zero_grad()
-        # DeepSpeed steps inside `backward`
-        outcome = (
-            "the weights may be ruined: resume from a checkpoint"
-            if trainer.is_deepspeed_enabled
-            else "no step was taken"
-        )
-        raise FloatingPointError(
-            f"The gradient norm is {norm} in update {trainer.state.global_step + 1}, so {outcome}. Lower the learning "
-            "rate or the scale of the rewards."
-        )
+    refuse_broken_update(trainer, norm, rows)
     trainer.optimizer.step()
     trainer.optimizer.zero_grad()
     return norm
 
 
 def _backward(
-    trainer: "PPOTrainer", losses: Callable[[Tensor], dict[str, Tensor]], batch: Batch, rows: Tensor
+    trainer: "PPOTrainer", losses: Callable[[Tensor], dict[str, Tensor]], tokens: Tensor, rounds: list[Round]
 ) -> dict[str, Tensor]:
-    """Compute the gradient of the minibatch `rows`, and return its mean statistics."""
+    """Compute the gradient of a minibatch that has so many `tokens`, and return its mean statistics."""
     accelerator, passes = trainer.accelerator, trainer._trl_passes
-    # Every token of the minibatch weighs the same, however it is split over passes and processes
-    tokens = accelerator.reduce(batch.action_mask[rows].sum().float(), "mean")
-    rounds = rounds_of(trainer, trainer.policy_model, batch, rows)
     totals: dict[str, Tensor] = {}
     for this in rounds:
         weight = bool(this.rows) / tokens  # a process with no rows left keeps in step with the others
@@ -116,10 +105,14 @@ def optimize(trainer: "PPOTrainer", experience: Experience, advantages: Tensor, 
         # even in half precision.
         order = torch.randperm(size) if epoch else torch.arange(size)
         for rows in order.split(args.local_mini_batch_size):
-            work = partial(_backward, trainer, losses, experience.batch, rows)
-            own = trainer._trl_passes.until_it_fits(trainer.model_wrapped, work)
+            # Every token of the minibatch weighs the same, however it is split over passes and processes
+            tokens = accelerator.reduce(experience.batch.action_mask[rows].sum().float(), "mean")
+            plan = partial(rounds_of, trainer, trainer.policy_model, experience.batch, rows)
+            own = trainer._trl_passes.until_it_fits(
+                trainer.model_wrapped, plan, partial(_backward, trainer, losses, tokens)
+            )
             totals = {key: totals.get(key, 0) + value for key, value in own.items()}
-            norms.append(_step(trainer))
+            norms.append(_step(trainer, f"{listed([experience.indices[row] for row in rows])} of the train dataset"))
 
     means = accelerator.reduce(torch.stack(list(totals.values())), "mean") / len(norms)
     stats = dict(zip(totals, means.tolist(), strict=True))

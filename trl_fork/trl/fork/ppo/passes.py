@@ -1,7 +1,6 @@
 """Cut PPO's batches into passes that fit."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,7 +9,6 @@ from transformers import PreTrainedModel
 
 from ..compute.passes.cutting import Cutter
 from ..compute.passes.running import Round
-from ..hooks.memory import Memory
 from .batches import Batch
 
 
@@ -40,23 +38,22 @@ def in_passes(
     """Call `score` on the row numbers of each pass of `model`. Join each of its outputs, in the batch's order."""
     passes, wrapped = trainer._trl_passes, trainer.model_wrapped
 
-    def work() -> list[Tensor]:
+    def plan() -> list[Round]:
+        return [this for rows in minibatches for this in rounds_of(trainer, model, batch, rows)]
+
+    def work(rounds: list[Round]) -> list[Tensor]:
         order, outputs = [], []
-        for this in (this for rows in minibatches for this in rounds_of(trainer, model, batch, rows)):
+        for this in rounds:
             with passes.running(wrapped, this, is_last=True):
                 results = score(torch.tensor(this.rows or [0]))
             order += this.rows
             outputs.append([result[: len(this.rows)] for result in results])
         return [torch.cat(parts)[torch.tensor(order).argsort()] for parts in zip(*outputs, strict=True)]
 
-    return passes.until_it_fits(wrapped, work, ends_step=False)
+    return passes.until_it_fits(wrapped, plan, work, ends_step=False)
 
 
-def _forward(trainer: "PPOTrainer", inputs: dict[str, Tensor]) -> Tensor:
+def probe_forward(trainer: "PPOTrainer", inputs: dict[str, Tensor]) -> Tensor:
     tokens = {name: value.to(trainer.args.device) for name, value in inputs.items()}
     logprobs, _, values = trainer.model_wrapped(batch=Batch(tokens, {}, tokens["input_ids"].size(1) - 1))
     return logprobs + values
-
-
-def memory_of(trainer: "PPOTrainer") -> Memory:
-    return Memory(trainer, trainer._trl_passes, partial(_forward, trainer))

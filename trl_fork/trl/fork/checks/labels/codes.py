@@ -42,7 +42,6 @@ CODES = {
     "packing_leaks": ("warning", "Packed rows attend to each other."),
     "weights_not_moving": ("warning", "The weights do not move, so the run learns next to nothing."),
     "no_signal": ("warning", "No completion is preferred to another, so there is nothing to learn."),
-    "not_finite": ("warning", "A number is infinite or NaN, so what is trained on it is lost."),
     "chosen_falling": ("warning", "The preferred answers are becoming less likely too, whatever the loss shows."),
     "worse_than_best": ("warning", "The run ends on a clearly worse model than it had."),
     "reward_collapsed": ("warning", "The reward has fallen far below what the policy had reached."),

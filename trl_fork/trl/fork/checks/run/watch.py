@@ -1,6 +1,5 @@
 """A callback that watches a run. It reads numbers that are on the host already, and the weights only now and then."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -103,17 +102,9 @@ class RunWatch(TrainerCallback):
             self.findings.add(finding)
         yield from ()
 
-    def _not_finite(self) -> Iterator[Fault]:
-        if not self.weights.are_finite():
-            yield Fault(
-                "not_finite",
-                f"The weights are NaN by step {self.trainer.state.global_step}, whatever loss is logged. Resume from an "
-                "earlier checkpoint with a lower learning rate, in bf16 or float32 rather than fp16.",
-            )
-
     def _not_moving(self) -> Iterator[Fault]:
         moved = self.weights.moved()
-        if not moved or self.findings.has("no_signal") or self.findings.has("not_finite"):
+        if not moved or self.findings.has("no_signal"):
             return
         state = getattr(self.trainer.optimizer, "state", {})
         has_remainders = any(
@@ -180,11 +171,6 @@ class RunWatch(TrainerCallback):
                 ("unfinished", rollout.unfinished >= _UNFINISHED),
             ):
                 self.streaks[name] = self.streaks[name] + 1 if goes_on else 0
-            if math.isinf(rollout.reward):
-                cause = f"A reward is {rollout.reward} in step {self.trainer.state.global_step}."
-                yield Fault(
-                    "not_finite", f"{cause} Return a finite penalty, or `None` for a row that cannot be scored."
-                )
             yield from self._streaks(STEPS)
         if self.steps >= STEPS:
             return
@@ -201,11 +187,9 @@ class RunWatch(TrainerCallback):
         elif used > 0:
             self.steps += 1
         if self.steps == STEPS:
-            yield from self._not_finite()
             yield from self._not_moving()
 
     def _end(self) -> Iterator[Fault]:
-        yield from self._not_finite()
         held_out = self.trainer.eval_dataset
         parts = held_out.values() if isinstance(held_out, dict) else [held_out]
         rows = sum(len(part) for part in parts if hasattr(part, "__len__"))
@@ -225,10 +209,6 @@ class RunWatch(TrainerCallback):
         self._check(self._step)
 
     def on_log(self, *args: object, logs: dict[str, float], **kwargs: object) -> None:
-        # `Trainer` logs a loss that is not finite as 0, or as the mean of the others
-        numbers = [logs[name] for name in ("loss", "grad_norm") if logs.get(name) is not None]
-        if not all(map(math.isfinite, numbers)) or logs.get("loss") == 0 and "grad_norm" not in logs:
-            self._check(self._not_finite)
         self._check(
             partial(falling_answers, logs, getattr(self.trainer.args, "beta", 0), self.trainer.state.global_step)
         )

@@ -1,24 +1,19 @@
-"""Follow a sample of the weights that are trained. Only `moved` and `are_finite` wait for the device."""
+"""Follow a sample of the weights that are trained. Only `moved` waits for the device."""
 
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+
+from ...checkpoints.finite import local_part
 
 
 _TENSORS, _VALUES = 32, 4096
 
 
-def _local(weight: Tensor) -> Tensor:
-    """The part of a weight that this process holds."""
-    weight = getattr(weight, "ds_tensor", weight).detach()
-    return weight.to_local() if isinstance(weight, DTensor) else weight
-
-
 class WeightSample:
     def __init__(self, weights: Iterable[Tensor]) -> None:
-        held = [weight for weight in weights if weight.requires_grad and _local(weight).numel()]
+        held = [weight for weight in weights if weight.requires_grad and local_part(weight).numel()]
         # A norm's scale of about 1 may well be too coarse to move in half precision
         held = [weight for weight in held if len(getattr(weight, "ds_shape", weight.shape)) > 1] or held
         places = torch.linspace(0, len(held) - 1, min(len(held), _TENSORS)).round().int().tolist()
@@ -26,7 +21,7 @@ class WeightSample:
         self.start = self._values()
 
     def _values(self) -> list[Tensor]:
-        flat = [_local(weight).flatten() for weight in self.weights]
+        flat = [local_part(weight).flatten() for weight in self.weights]
         return [values[:: max(len(values) // _VALUES, 1) | 1].clone() for values in flat]
 
     @property
@@ -37,6 +32,3 @@ class WeightSample:
         """For each tensor, the share of its values that have changed, in ascending order."""
         pairs = zip(self.start, self._values(), strict=True)
         return sorted(float((old != new).float().mean()) for old, new in pairs)
-
-    def are_finite(self) -> bool:
-        return all(values.isfinite().all() for values in self._values())

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from accelerate import DistributedType
+from accelerate.utils import gather_object
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -12,11 +14,14 @@ from transformers import PretrainedConfig
 
 from ...common.escaping import warn
 from ...common.isolation import forked_rng
-from .budget import is_out_of_memory
-from .checkpointing import checkpointing
+from ..sharing.parts import plain
+from .budget import Budget, is_out_of_memory
 from .cutting import Cutter, Pass
-from .measuring import Allocations, Costs, free_memory, optimizer_bytes
+from .measuring import PROBE_LENGTHS, Costs, Use, free_memory, memory_use, optimizer_bytes
 from .running import Passes, Round, RowTooLong
+
+
+_BUSY = 4096  # the tokens of a pass that keeps a GPU busy
 
 
 def _size(size: float) -> str:
@@ -29,16 +34,20 @@ class Probe:
     Runs rows through a model, forward and backward, and adds zero to its gradients.
 
     Args:
-        config:
-            The config of the language model.
+        policy:
+            The language model within `model`.
         forward (`Callable`):
             Takes `input_ids`, `attention_mask` and any media, and returns outputs that depend on all that is trained.
     """
 
     passes: Passes
     model: nn.Module
-    config: PretrainedConfig
+    policy: nn.Module
     forward: Callable[[dict[str, Tensor]], Tensor]
+
+    @property
+    def config(self) -> PretrainedConfig:
+        return plain(self.policy).config.get_text_config()
 
     @property
     def device(self) -> torch.device:
@@ -52,52 +61,72 @@ class Probe:
     def _backward(self, outputs: Tensor) -> None:
         self.passes.processes.accelerator.backward(0 * outputs.float().sum())
 
-    def _run(self, inputs: dict[str, Tensor], this: Round) -> int:
-        """Return the bytes that the forward pass has kept."""
+    @property
+    def _devices(self) -> list[torch.device]:
+        """With `device_map`, there are several."""
+        devices = dict.fromkeys(weight.device for weight in self.model.parameters())
+        return [device for device in devices if device.type == self.device.type] or [self.device]
+
+    def _use(self, inputs: dict[str, Tensor], this: Round) -> list[Use]:
         with self.passes.running(self.model, this, is_last=False):
-            with Allocations() as allocations:
-                outputs = self.forward(inputs)
-            kept = allocations.still_held()
-            self._backward(outputs)
-        return kept
+            return memory_use(self._devices, partial(self.forward, inputs), self._backward)
 
-    def _saved_bytes(self, length: int) -> int:
-        return self._run(self.text(length), Round(is_checkpointed=False))
+    def _costs(self) -> list[Costs]:
+        """Return those of each device."""
+        self._use(
+            self.text(2), Round(is_checkpointed=False)
+        )  # which tries prefix sharing out, and makes the gradients
+        rounds = Round(is_checkpointed=False), Round(is_checkpointed=True)
+        uses = [self._use(self.text(length), this) for this in rounds for length in PROBE_LENGTHS]
+        return [Costs.of(own, self.config) for own in zip(*uses, strict=True)]
 
-    def _try(self, inputs: dict[str, Tensor], cutter: Cutter) -> bool:
-        (this,) = self.passes.rounds(cutter, [list(range(len(cutter.keys)))])
-        self._run(inputs, this)
-        return True
+    def _try(self, inputs: dict[str, Tensor], cutter: Cutter) -> None:
+        plan = partial(self.passes.rounds, cutter, [list(range(len(cutter.keys)))])
+        self.passes.until_it_fits(self.model, plan, lambda rounds: self._use(inputs, *rounds), ends_step=False)
 
-    def choose_budget(self, optimizer: Optimizer, longest: dict[str, Tensor] | None, cutter: Cutter | None) -> None:
-        """Set the budget, and say so. Raise `RowTooLong` if the inputs `longest`, which `cutter` is of, do not fit."""
-        passes, processes = self.passes, self.passes.processes
-        accelerator = processes.accelerator
-        with forked_rng(self.device):
-            costs = Costs.of(self._saved_bytes, self.config)
-            shards = accelerator.num_processes if processes.are_in_lockstep else 1
-            room = free_memory(self.device) - optimizer_bytes(self.model, optimizer, shards)
-            room = min(processes.gather([room]))
-            on_cpu = self.device.type == "cpu"
-            budget = costs.budget(room, on_cpu)
-            vars(passes.budget).update(vars(budget))
-            if longest is not None and cutter is not None:
-                row = cutter.joined(Pass(), list(range(len(cutter.keys))))
-                if on_cpu and costs.fixed + row.size * costs.checkpointed > room:
-                    raise RowTooLong(cutter.token_ids(row.rows), int((room - costs.fixed) / costs.checkpointed))
-                passes.until_it_fits(self.model, lambda: self._try(longest, cutter), ends_step=False)
-        if accelerator.distributed_type != DistributedType.DEEPSPEED:
-            processes.reduce_gradients(self.model)  # DDP remembers which weights have had a gradient since it last did
-            self.model.zero_grad()
-        left = room - costs.fixed - (passes.budget.training or 0) * costs.training
-        warn(
-            f'`max_tokens_per_pass="auto"` chose {passes.budget.training:,} tokens, or {passes.budget.checkpointed:,} with '
-            f"activation checkpointing. A full pass leaves {_size(left)} of the {_size(room)} that are free."
+    def _measure(self, optimizer: Optimizer, row: Pass, batch_size: int) -> tuple[Budget, int]:
+        """Return the budget, and the tokens that fit in all of the free memory. `row` is the longest."""
+        states, on_cpu = optimizer_bytes(optimizer), self.device.type == "cpu"
+        costs = self._costs()
+        own = [(cost, free_memory(device) - states[device]) for cost, device in zip(costs, self._devices, strict=True)]
+        places = gather_object(own)
+        room = _size(max(min(room for _, room in places), 0))
+        most = min(int((room - cost.fixed) / cost.checkpointed) for cost, room in places)
+        training, checkpointed, cached = map(
+            min, zip(*(cost.tokens(room, on_cpu) for cost, room in places), strict=True)
         )
+        # The estimate is cautious, and a step that does not fit after all is run again
+        can_dare = self.passes.processes.can_repeat_step and not on_cpu
+        least = min(batch_size * row.size, _BUSY) if can_dare else 0
+        if checkpointed <= least and not on_cpu:
+            warn(f'`max_tokens_per_pass="auto"` runs whole micro-batches, since only {room} are free.')
+            return Budget(), most
+        training, checkpointed, cached = max(training, 1), max(checkpointed, 1), max(cached, 1)
+        warn(
+            f'`max_tokens_per_pass="auto"` chose {training:,} tokens, or {checkpointed:,} with activation checkpointing, '
+            f"for the {room} that are free."
+        )
+        # On a CPU the lack of memory kills the process, so there generation is limited ahead too
+        return Budget(training, checkpointed, scoring=checkpointed, cached=cached if on_cpu else None), most
+
+    def choose_budget(self, optimizer: Optimizer, longest: dict[str, Tensor] | None, batch_size: int) -> None:
+        """Set the budget, and say so. Raise `RowTooLong` if the inputs `longest` do not fit."""
+        cutter = None if longest is None else Cutter.of([longest], self.policy)
+        row = Pass() if cutter is None else cutter.joined(Pass(), list(range(len(cutter.keys))))
+        with forked_rng(self.device):
+            budget, most = self._measure(optimizer, row, batch_size)
+            vars(self.passes.budget).update(vars(budget))
+            if longest is not None and cutter is not None and budget.training is not None:
+                if self.device.type == "cpu" and row.size > most:
+                    raise RowTooLong(cutter.token_ids(row.rows), most)
+                self._try(longest, cutter)
+        if self.passes.processes.accelerator.distributed_type != DistributedType.DEEPSPEED:
+            self.passes.processes.reduce_gradients(self.model)  # DDP remembers which weights have had a gradient
+            self.model.zero_grad()
 
     def _fits(self, length: int, rows: int) -> bool:
         try:
-            with self.passes.processes.agreeing(self.model), checkpointing(self.model, True):
+            with self.passes.processes.agreeing(self.model), self.passes.switches(self.model).checkpointing(True):
                 self._backward(self.forward(self.text(length, rows)))
         except RuntimeError as error:
             if not is_out_of_memory(error):

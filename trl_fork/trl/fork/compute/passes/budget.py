@@ -10,9 +10,10 @@ _BEFORE_MEASURING = 2048  # tokens
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError) or (
-        isinstance(error, Exception) and should_reduce_batch_size(error)
-    )
+    # accelerate takes this for a lack of memory too, but a shape that cuDNN lacks is as likely
+    is_refusal = "CUDNN_STATUS_NOT_SUPPORTED" in str(error)
+    is_reported = isinstance(error, Exception) and should_reduce_batch_size(error) and not is_refusal
+    return is_reported or isinstance(error, torch.OutOfMemoryError)
 
 
 @dataclass

@@ -2,19 +2,17 @@
 
 from bisect import bisect
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
-import xxhash
 from torch import nn
 
-from ...data.media.ownership import Item
 from ..sharing.host import original
 from ..sharing.layout import common_length
 from ..sharing.media import CannotPack
-from ..sharing.planning import Packer, packable
+from ..sharing.planning import Sequence, packable
 from ..sharing.support import sharing_of
 
 
@@ -33,24 +31,6 @@ class Pass:
     is_one_unit: bool = True
 
 
-def _pixels_hash(item: Item, inputs: Mapping[str, Any]) -> int:
-    digest = xxhash.xxh3_64()
-    for name, part in item.parts.items():
-        pixels = torch.as_tensor(original(inputs[name]))[part]
-        digest.update(pixels.cpu().contiguous().view(torch.uint8).numpy().data)
-    return digest.intdigest() // 2
-
-
-def _shared_keys(inputs: Mapping[str, Any], packer: Packer) -> list[np.ndarray]:
-    sequences = packer.read(packable(inputs))
-    ids = sequences.per_token["input_ids"]
-    positions = sequences.per_token["position_ids"].reshape(-1, *ids.shape)[0]
-    keys = np.stack([ids, positions], axis=-1)
-    for item in sequences.items:
-        keys[item.row, item.columns[0], 1] = _pixels_hash(item, inputs)
-    return [keys[row, span] for row, span in enumerate(sequences.spans)]
-
-
 def _padded_keys(inputs: Mapping[str, Any]) -> list[np.ndarray]:
     ids = original(inputs["input_ids"]).cpu().numpy()
     mask = original(inputs["attention_mask"]).bool().cpu().numpy()
@@ -64,22 +44,25 @@ class Cutter:
     Args:
         keys (`list[np.ndarray]`):
             For each sequence, a row for each token, which starts with its id.
-        shares (`bool`):
-            Whether the model computes equal prefixes once. Otherwise it computes a pass's padded shape.
+        sequences (`list[Sequence]`, *optional*):
+            As they were read, if the model computes equal prefixes once. Otherwise it computes a pass's padded shape.
     """
 
     keys: list[np.ndarray]
-    shares: bool
+    sequences: list[Sequence] | None = None
 
     @classmethod
     def of(cls, batches: list[Mapping[str, Any]], model: nn.Module) -> "Cutter":
         """Measure the rows of several model inputs, and number them across all of those."""
         if (sharing := sharing_of(model)) is not None:
-            try:
-                return cls([key for inputs in batches for key in _shared_keys(inputs, sharing.packer)], True)
-            except CannotPack:
-                pass
-        return cls([key for inputs in batches for key in _padded_keys(inputs)], False)
+            with suppress(CannotPack):
+                # The policy and its reference are given the same tensors
+                keys = [tuple(map(id, packable(inputs).values())) for inputs in batches]
+                distinct = dict(zip(keys, batches, strict=True))
+                read = {key: sharing.packer.read(packable(inputs)) for key, inputs in distinct.items()}
+                sequences = [row for key in keys for row in read[key]]
+                return cls([row.keys for row in sequences], sequences)
+        return cls([key for inputs in batches for key in _padded_keys(inputs)])
 
     def _new_tokens(self, key: np.ndarray, sorted_keys: list[np.ndarray]) -> int:
         """Insert `key`, and count its tokens past the prefix that it shares. Its neighbours share the longest."""
@@ -91,24 +74,24 @@ class Cutter:
     def joined(self, start: Pass, unit: list[int]) -> Pass:
         rows, sorted_keys = start.rows + unit, start.sorted_keys.copy()
         longest = max(start.longest, *(len(self.keys[row]) for row in unit))
-        if self.shares:
+        if self.sequences:
             size = start.size + sum(self._new_tokens(self.keys[row], sorted_keys) for row in unit)
         else:
             size = len(rows) * longest
         return Pass(rows, size, longest, sorted_keys, is_one_unit=not start.rows)
 
     def _place(self, unit: list[int]) -> bytes | int:
-        return self.keys[unit[0]].tobytes() if self.shares else max(len(self.keys[row]) for row in unit)
+        return self.keys[unit[0]].tobytes() if self.sequences else max(len(self.keys[row]) for row in unit)
 
-    def cut(self, units: list[list[int]], budget: int) -> list[Pass]:
+    def cut(self, units: list[list[int]], budget: int, sorts: bool = True) -> list[Pass]:
         """
-        Group the rows into passes.
+        Group the rows into passes, after sorting them by prefix or by length.
 
         The rows of a unit stay together, and a unit that is over the budget is alone. The largest pass is first.
         """
         full: list[Pass] = []
         current = Pass()
-        for unit in sorted(units, key=self._place):
+        for unit in sorted(units, key=self._place) if sorts else units:
             joined = self.joined(current, unit)
             if joined.size <= budget and len(joined.rows) * joined.longest <= _MOST_PADDING * budget:
                 current = joined

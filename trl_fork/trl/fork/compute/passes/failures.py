@@ -8,7 +8,7 @@ from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 
 from ...data.media.rows import MEDIA_COLUMNS, Row
-from .running import RowTooLong
+from .running import Passes, RowTooLong
 
 
 _ANSWERS = ("input_ids", "chosen_ids", "rejected_ids", "completion_ids")
@@ -35,15 +35,19 @@ def _sequences(row: Row) -> Iterator[list[int]]:
     return (row.get("prompt_ids", []) + row[name] for name in _ANSWERS if name in row)
 
 
-def _row_number(dataset: object, ids: list[int]) -> int | None:
-    """Find the row that a sequence was cut from."""
+def row_numbers(dataset: object, sequences: list[list[int]]) -> list[int]:
+    """Find the rows that some sequences were cut from."""
     if not isinstance(dataset, Dataset) or not set(_ANSWERS) & set(dataset.column_names):
-        return None
+        return []
     names = [name for name in ("prompt_ids", *_ANSWERS) if name in dataset.column_names]
+    left, numbers = list(sequences), []
     for number, row in enumerate(dataset.select_columns(names).with_format(None)):
-        if any(ids in (sequence[: len(ids)], sequence[-len(ids) :]) for sequence in _sequences(row)):
-            return number
-    return None
+        found = [ids for ids in left for own in _sequences(row) if ids in (own[: len(ids)], own[-len(ids) :])]
+        numbers += [number] * bool(found)
+        left = [ids for ids in left if ids not in found]
+        if not left:
+            break
+    return numbers
 
 
 def too_long(
@@ -51,23 +55,27 @@ def too_long(
 ) -> str:
     """`fitting` is a length that fits, and `setting` is what limits a row's length."""
     ids = max(failure.sequences, key=len)
-    number = _row_number(dataset, ids)
+    numbers = row_numbers(dataset, [ids])
     text = tokenizer.decode(ids, skip_special_tokens=True)
-    row = f"The row that ends in {text[-80:]!r}" if number is None else f"Row {number} of the train dataset"
+    row = f"Row {numbers[0]} of the train dataset" if numbers else f"The row that ends in {text[-80:]!r}"
     remedy = f"Rows of {fitting:,} tokens would fit: set {setting.format(fitting)}."
     return f"{row} has {len(ids):,} tokens, and runs out of memory even alone and with activation checkpointing. " + (
         remedy if fitting >= _USEFUL_LENGTH else f"So does any row. {_SMALLER_MODEL}"
     )
 
 
-def what_to_lower(budget: int | None, obstacle: str | None, can_repeat: bool) -> str:
+def what_to_lower(passes: Passes) -> str:
     """Return the advice for a lack of memory that no smaller pass was tried for."""
+    budget, obstacle, processes = passes.budget.training, passes.obstacle, passes.processes
     if obstacle is not None:
         return (
             f"The step cannot be run in smaller passes, since {obstacle}. Lower `per_device_train_batch_size`, and raise "
             "`gradient_accumulation_steps` to match."
         )
-    if not can_repeat:
+    is_ddp = processes.accelerator.num_processes > 1 and not processes.are_in_lockstep
+    if not processes.can_repeat_step and is_ddp and budget is None:
+        return 'Under DDP, a step is run again in smaller passes only with `max_tokens_per_pass="auto"` or `auto_find_batch_size`.'
+    if not processes.can_repeat_step:
         setting = (
             'Set `max_tokens_per_pass="auto"`' if budget is None else f"Set `max_tokens_per_pass` below {budget:,}"
         )

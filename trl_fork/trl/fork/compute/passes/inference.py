@@ -11,36 +11,35 @@ import torch.nn.functional as F
 from accelerate.utils import gather_object
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from transformers import GenerationConfig, PreTrainedModel, Trainer
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, Trainer
 
 from ...common.escaping import warn
 from ...common.isolation import swapped
 from ..sharing.decoding import shared_generation
-from ..sharing.host import moved
 from ..sharing.parts import plain
 from .budget import Budget, is_out_of_memory
 from .calls import Call, CallRows, CannotSplit
-from .processes import Processes
+from .processes import is_sharded
 
 
 # Generation keeps only keys and values, so a token costs about a quarter of a layer's share of what training keeps
 _LAYERS_FOR_A_BUDGET = 4
 
 
-class _DrawsOfWholeBatch(TorchFunctionMode):
+def _draws_of_whole_batch(rows: list[int], size: int, device: torch.device) -> LogitsProcessorList:
     """Give some rows the random numbers that they would get in their whole batch of `size` rows."""
 
-    def __init__(self, rows: list[int], size: int) -> None:
-        super().__init__()
-        self.rows, self.size = rows, size
+    class Scores(Tensor):
+        @classmethod
+        def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if function is not torch.multinomial:
+                return super().__torch_function__(function, types, args, kwargs)
+            own = args[0].as_subclass(Tensor)
+            whole = own.new_ones(size, own.size(1)).index_copy(0, index, own)
+            return function(whole, *args[1:], **kwargs or {})[index]
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is not torch.multinomial or len(args[0]) != len(self.rows):
-            return function(*args, **kwargs or {})
-        whole = args[0].new_ones(self.size, args[0].size(1))
-        whole[self.rows] = args[0]
-        return function(whole, *args[1:], **kwargs or {})[self.rows]
+    index = torch.tensor(rows, device=device)
+    return LogitsProcessorList([lambda ids, scores: scores.as_subclass(Scores)])
 
 
 class _RandomState:
@@ -102,20 +101,28 @@ class Inference:
             )
         self._has_warned = True
 
-    def score(self, rows: CallRows, numbers: list[int], forward: Callable[..., Any], device: torch.device) -> Any:
-        """Run the rows `numbers`, and give their calls the outputs. Return the outputs of the last part."""
+    def score(
+        self,
+        rows: CallRows,
+        numbers: list[int],
+        model: nn.Module,
+        device: torch.device,
+        forward: Callable[..., Any] | None = None,
+    ) -> Any:
+        """Run the rows `numbers`, which keep the outputs. Return the outputs of the last part."""
+        # Only a sharded model needs its wrapper. DDP's would make the processes wait for each other.
+        forward = forward or (model if self.in_lockstep else plain(model))
         outputs, left = None, set(numbers)
         while True:
             passes = rows.cutter.cut([[number] for number in sorted(left)], self.budget.scoring or 2**62)
             for number, part in enumerate(self._in_step([item.rows for item in passes])):
                 try:
                     with torch.no_grad(), swapped(self, _is_in_part=True):
-                        outputs = forward(**moved(rows.batch(part or [0]), device))
+                        outputs = rows.run(part, model, forward, device, self.budget.scoring or 0)
                 except RuntimeError as error:
                     self._give_way(error, len(part), max((len(rows.cutter.keys[row]) for row in part), default=0))
                     self.budget.scoring = max(passes[number].size // 2, 1)
                     break
-                rows.fill(part, outputs)
                 left -= set(part)
             else:
                 return outputs
@@ -138,8 +145,8 @@ class Inference:
         rows = _rows_of(inputs, model)
         if not self.all_can_split(rows is not None) or rows is None:
             return forward(**inputs)
-        last = self.score(rows, list(range(len(rows))), forward, inputs["input_ids"].device)
-        outputs = {name: value for name, value in rows.rows[0][0].outputs.items() if name in last}
+        last = self.score(rows, list(range(len(rows))), model, inputs["input_ids"].device, forward)
+        outputs = {name: value for name, value in rows.answer(rows.rows[0][0]).items() if name in last}
         if "log_probs" in outputs:
             outputs["loss"] = -outputs["log_probs"].sum() / outputs["label_mask"].sum().clamp(min=1)
         return type(last)(**outputs)
@@ -164,7 +171,12 @@ class Inference:
         return [item.rows[start : start + most] for item in passes for start in range(0, len(item.rows), most)]
 
     def _generate_parts(
-        self, rows: CallRows, parts: list[list[int]], run: Callable[..., Tensor], pad_id: int, device: torch.device
+        self,
+        rows: CallRows,
+        parts: list[list[int]],
+        run: Callable[..., Tensor],
+        config: GenerationConfig,
+        device: torch.device,
     ) -> Tensor:
         """
         Generate for a batch in parts.
@@ -176,12 +188,13 @@ class Inference:
         width = 0
         for part in parts:
             start.restore()
-            with _DrawsOfWholeBatch(part, len(rows)):
-                output = run(**moved(rows.batch(part or [0]), device))
+            draws = _draws_of_whole_batch(part, len(rows), device) if config.do_sample and part else None
+            output = run(**rows.batch(part or [0], device), logits_processor=draws)
             sequences |= dict(zip(part, output, strict=False))
             if part and output.size(1) > width:
                 width, end = output.size(1), _RandomState(device)
         end.restore()
+        pad_id = config.pad_token_id or 0
         return torch.stack([F.pad(ids, (0, width - len(ids)), value=pad_id) for _, ids in sorted(sequences.items())])
 
     def _generate(
@@ -193,7 +206,10 @@ class Inference:
 
         ids = inputs["input_ids"]
         length = ids.size(1) + (config.max_new_tokens or 0)
-        can_join = not config.return_dict_in_generate and (config.num_return_sequences or 1) == 1
+        is_one_each = (config.num_return_sequences or 1) == 1 and not (
+            config.do_sample and (config.num_beams or 1) > 1
+        )
+        can_join = is_one_each and not config.return_dict_in_generate
         start = _RandomState(ids.device)
         while True:
             has_limit = self.budget.scoring is not None or self.budget.cached is not None
@@ -204,7 +220,7 @@ class Inference:
             try:
                 if rows is None or len(parts) == 1:
                     return run(**inputs)
-                return self._generate_parts(rows, parts, run, config.pad_token_id or 0, ids.device)
+                return self._generate_parts(rows, parts, run, config, ids.device)
             except RuntimeError as error:
                 if not can_join or (is_out_of_memory(error) and _rows_of(inputs, model) is None):
                     raise
@@ -226,5 +242,5 @@ def inference_of(trainer: Trainer) -> Inference:
     if "_trl_inference" not in vars(trainer):
         setting = getattr(trainer.args, "max_tokens_per_pass", None)
         budget = vars(trainer).setdefault("_trl_checkpointed", {})[f"budget of {setting}"] = Budget.of(setting)
-        trainer._trl_inference = Inference(budget, Processes(trainer.accelerator).are_in_lockstep)
+        trainer._trl_inference = Inference(budget, is_sharded(trainer))
     return trainer._trl_inference

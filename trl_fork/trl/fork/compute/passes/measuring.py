@@ -1,8 +1,9 @@
-"""Find out how much memory is free and what a token costs, and make a budget of them."""
+"""Find out how much memory is free and what a token costs."""
 
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import PretrainedConfig
 
-from .budget import Budget
-
 
 PROBE_LENGTHS = 16, 48
 # Of the free memory. The rest is for the LM head's tiles, workspaces and fragmentation, which is worse in a CPU's heap.
 _SHARE_ON_DEVICE, _SHARE_ON_CPU = 0.7, 0.4
 _WORKING_STATES = 64  # the hidden states for each token that the backward pass of one layer holds at once
+_SAMPLE_SIDE = 256
+_TWO_MOMENTS = 8  # bytes
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -50,24 +51,46 @@ def free_memory(device: torch.device) -> int:
         return min(_host_limits())
     clear_device_cache(garbage_collection=True)
     free, total = module.mem_get_info(device)
-    if hasattr(module, "get_per_process_memory_fraction"):
-        free = min(free, total * module.get_per_process_memory_fraction(device) - module.memory_reserved(device))
-    return int(free)
+    # Without a limit, torch's own count is of no use: it includes what a sleeping vLLM has given back
+    share = module.get_per_process_memory_fraction(device.index) if device.type == "cuda" else 1
+    return int(min(free, total * share - module.memory_reserved(device)) if share < 1 else free)
 
 
-def optimizer_bytes(model: nn.Module, optimizer: Optimizer, shards: int) -> int:
-    """Return the size of the two moments that an optimizer has yet to allocate. It does so in its first step."""
+def _state_for_a_weight(optimizer: Optimizer, group: dict[str, Any], like: Tensor) -> float:
+    """Let a copy of the optimizer take a step on a small weight, and return the bytes that it keeps for each number."""
+    shape = [_SAMPLE_SIDE**2] if like.ndim < 2 else [_SAMPLE_SIDE] * 2
+    weight = nn.Parameter(torch.ones(shape, dtype=like.dtype, device=like.device))
+    weight.grad = torch.ones_like(weight)
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(vars(optimizer), state=defaultdict(dict), param_groups=[group | {"params": [weight]}])
+    vars(twin).update(_optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
+    try:
+        type(optimizer).step(twin)
+    except Exception:  # it needs a closure, say
+        return _TWO_MOMENTS
+    return sum(item.nbytes for item in tree_leaves(twin.state[weight]) if isinstance(item, Tensor)) / weight.numel()
+
+
+def optimizer_bytes(optimizer: Optimizer) -> Counter[torch.device]:
+    """Return what an optimizer has yet to allocate on each of this process's devices. It does so in its first step."""
+    shards: list[Tensor] = []
     while hasattr(optimizer, "optimizer"):
-        if getattr(optimizer, "cpu_offload", False) or getattr(optimizer, "offload_optimizer", False):
-            return 0
+        shards = getattr(optimizer, "fp32_partitioned_groups_flat", shards)  # ZeRO-3 lends them out for each step
         optimizer = optimizer.optimizer
-    if getattr(optimizer, "state", None):
-        return 0
-    size = sum(getattr(weight, "ds_numel", weight.numel()) for weight in model.parameters() if weight.requires_grad)
-    return size * (2 if "8bit" in type(optimizer).__name__ else 8) // shards
+    groups = [optimizer.param_groups[0] | {"params": shards}] if shards else optimizer.param_groups
+    sizes: Counter[torch.device] = Counter()
+    for group in groups:
+        costs: dict[object, float] = {}
+        for weight in (weight for weight in group["params"] if weight.requires_grad or shards):
+            own = weight.to_local() if hasattr(weight, "to_local") else weight
+            kind = own.ndim < 2, own.dtype, own.device
+            if kind not in costs:
+                costs[kind] = _state_for_a_weight(optimizer, group, own)
+            sizes[own.device] += 0 if optimizer.state.get(weight) else int(costs[kind] * own.numel())
+    return sizes
 
 
-class Allocations(TorchDispatchMode):
+class _Allocations(TorchDispatchMode):
     """Follows the memory that the operators within the block allocate."""
 
     def __init__(self) -> None:
@@ -81,8 +104,38 @@ class Allocations(TorchDispatchMode):
                 self.sizes[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
         return result
 
-    def still_held(self) -> int:
-        return sum(self.sizes.values())
+
+@dataclass
+class Use:
+    """In bytes: what a forward pass keeps for its backward pass, and the most that the two hold at once."""
+
+    kept: int
+    peak: int
+
+
+def memory_use(
+    devices: list[torch.device], forward: Callable[[], Tensor], backward: Callable[[Tensor], None]
+) -> list[Use]:
+    """Return a pass's use of each device. A CPU's allocator keeps no count, so there the operators are followed."""
+    module = torch.get_device_module(devices[0])
+    if not hasattr(module, "max_memory_allocated"):
+        with _Allocations() as allocations:
+            outputs = forward()
+        size = sum(allocations.sizes.values())
+        backward(outputs)
+        return [Use(size, size)]
+    for device in devices:
+        module.reset_peak_memory_stats(device)
+    before = list(map(module.memory_allocated, devices))
+    outputs = forward()
+    after = list(map(module.memory_allocated, devices))
+    backward(outputs)
+    peaks = map(module.max_memory_allocated, devices)
+    return [Use(held - start, peak - start) for start, held, peak in zip(before, after, peaks, strict=True)]
+
+
+def _slope(short: Use, long: Use) -> float:
+    return max(long.kept - short.kept, 1) / (PROBE_LENGTHS[1] - PROBE_LENGTHS[0])
 
 
 @dataclass
@@ -95,22 +148,15 @@ class Costs:
     cached: float
 
     @classmethod
-    def of(cls, saved_bytes: Callable[[int], int], config: PretrainedConfig) -> "Costs":
-        """`saved_bytes` runs a row of some length without checkpointing, and returns what it kept."""
-        saved_bytes(2)  # the first call also tries prefix sharing out
-        short, long = map(saved_bytes, PROBE_LENGTHS)
-        kept = max(long - short, 1) / (PROBE_LENGTHS[1] - PROBE_LENGTHS[0])
+    def of(cls, uses: Sequence[Use], config: PretrainedConfig) -> "Costs":
+        """`uses` are those of rows of the `PROBE_LENGTHS`: first without checkpointing, and then with it."""
+        kept, checkpointed = _slope(*uses[:2]), _slope(*uses[2:])
         hidden, layers = 4 * config.hidden_size, config.num_hidden_layers
         working = max(_WORKING_STATES * hidden, 2 * kept / layers)
-        checkpointed = min(layers * hidden, kept) + working
-        return cls(
-            max(short - kept * PROBE_LENGTHS[0], 0), kept + working, checkpointed, 2 * layers * hidden + working
-        )
+        fixed = max(uses[0].peak - kept * PROBE_LENGTHS[0], 0)
+        return cls(fixed, kept + working, min(checkpointed, kept) + working, 2 * layers * hidden + working)
 
-    def budget(self, room: float, on_cpu: bool) -> Budget:
-        """On a CPU the lack of memory kills the process, so there generation is limited ahead too."""
+    def tokens(self, room: float, on_cpu: bool) -> list[int]:
+        """How many fit when they are trained, checkpointed and cached."""
         usable = (_SHARE_ON_CPU if on_cpu else _SHARE_ON_DEVICE) * room - self.fixed
-        training, checkpointed, cached = (
-            max(int(usable / cost), 1) for cost in (self.training, self.checkpointed, self.cached)
-        )
-        return Budget(training, checkpointed, scoring=checkpointed, cached=cached if on_cpu else None)
+        return [int(usable / cost) for cost in (self.training, self.checkpointed, self.cached)]

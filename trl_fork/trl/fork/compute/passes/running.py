@@ -4,26 +4,28 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TypeVar
 
 import torch
-from accelerate import Accelerator
 from accelerate.utils import gather_object
 from accelerate.utils.memory import clear_device_cache
 from torch import nn
 
 from ...common.escaping import warn
 from .budget import is_out_of_memory
-from .checkpointing import checkpointing
 from .cutting import Cutter, Pass
 from .inference import Inference
 from .processes import FailedElsewhere, Processes
+from .switches import Switches
 
 
+P = TypeVar("P")
 T = TypeVar("T")
 
 _RECOMPUTING = 1.5  # what a checkpointed token costs, against one that is not
-_PASS_OVERHEAD = 64  # what a pass costs beyond its tokens, in tokens
+# In tokens: what a pass costs beyond its own, and what it costs to compute the loss of one more micro-batch in it
+_PASS_ON_CPU, _PASS_ON_DEVICE, _LOSS = 64, 2048, 16
 
 
 @dataclass
@@ -61,38 +63,59 @@ class RowTooLong(torch.OutOfMemoryError):
         self.sequences, self.tokens_that_fit = sequences, tokens_that_fit
 
 
-def _cost(passes: list[Pass], budget: int) -> float:
-    return sum(_PASS_OVERHEAD + item.size * (_RECOMPUTING if item.size > budget else 1) for item in passes)
-
-
 class Passes:
     """`inference` has the budget."""
 
-    def __init__(self, accelerator: Accelerator, inference: Inference) -> None:
-        self.processes, self.inference, self.budget = Processes(accelerator), inference, inference.budget
+    def __init__(self, processes: Processes, inference: Inference) -> None:
+        self.processes, self.inference, self.budget = processes, inference, inference.budget
         self.current: Round | None = None  # the pass that runs, or that has failed
         self.can_split = True
         self.obstacle: str | None = None  # why no step can be split, or why one could not
+        self.is_measured = False
+        self.compiled: Callable[..., object] | None = None  # the backbone's `forward`
         self._has_failed = self._has_warned = False
+        self._switches: Switches | None = None
 
-    def _cut(self, cutter: Cutter, units: list[list[int]], budget: int) -> list[Pass]:
+    def switches(self, model: nn.Module) -> Switches:
+        if self._switches is None or self._switches.model is not model:
+            self._switches = Switches(model)
+        return self._switches
+
+    def forget_model(self) -> None:
+        """Between two runs, the user may change it."""
+        self._switches = self.compiled = None
+
+    def _cut(self, cutter: Cutter, units: list[list[int]], budget: int, batch_of: Callable[[int], int]) -> list[Pass]:
         """
-        Cut a step into passes.
+        Cut a step into passes, in the cheapest of several ways.
 
-        A measured budget takes larger passes with checkpointing where they repeat fewer shared tokens.
+        Sorted rows share more, and unsorted ones keep their micro-batches together. A measured budget also has larger
+        passes with checkpointing, which repeat fewer shared tokens.
         """
-        choices = [cutter.cut(units, limit) for limit in (budget, self.budget.checkpointed) if limit is not None]
-        return min(choices, key=lambda passes: _cost(passes, budget))
+        overhead = _PASS_ON_CPU if self.processes.accelerator.device.type == "cpu" else _PASS_ON_DEVICE
 
-    def rounds(self, cutter: Cutter, units: list[list[int]], batch_of: Callable[[int], int] = int) -> list[Round]:
+        def cost(item: Pass) -> float:
+            losses = len(set(map(batch_of, item.rows)))
+            return overhead + _LOSS * losses + item.size * (_RECOMPUTING if item.size > budget else 1)
+
+        best = cutter.cut(units, budget)
+        if len(best) == 1:
+            return best
+        limits = filter(None, (budget, self.budget.checkpointed))
+        choices = [cutter.cut(units, limit, sorts) for limit in limits for sorts in (True, False)]
+        return min(choices, key=lambda passes: sum(map(cost, passes)))
+
+    def rounds(
+        self, cutter: Cutter, units: list[list[int]], batch_of: Callable[[int], int] = lambda row: 0
+    ) -> list[Round]:
         """Cut `units` within the budget, into as many passes in every process. `batch_of` gives a row's micro-batch."""
         budget = self.budget.training
         assert budget is not None
         own = [
             Round(item.rows, item.size, item.size > budget, cutter.token_ids(item.rows) if item.is_one_unit else [])
-            for item in self._cut(cutter, units, budget)
+            for item in self._cut(cutter, units, budget, batch_of)
         ]
-        plans = self.processes.gather([[(this.is_checkpointed, set(map(batch_of, this.rows))) for this in own]])
+        plans = gather_object([[(this.is_checkpointed, set(map(batch_of, this.rows))) for this in own]])
         otherwise = None if self.budget.checkpointed is None else False
         rounds = []
         # An optimizer's momentum moves the weights even when all gradients are 0, but not when there are none
@@ -108,7 +131,7 @@ class Passes:
     def running(self, model: nn.Module, this: Round, is_last: bool) -> Iterator[None]:
         """The context of one pass, forward and backward."""
         self.current = this
-        with self.processes.accumulating(model, is_last), checkpointing(model, this.is_checkpointed):
+        with self.processes.accumulating(model, is_last), self.switches(model).checkpointing(this.is_checkpointed):
             yield
         self.current = None
 
@@ -126,7 +149,7 @@ class Passes:
 
     def attempt(self, model: nn.Module, work: Callable[[], T], ends_step: bool = True) -> T | None:
         """Return what `work` returns. If it runs out of memory, drop all gradients, lower the budget and return `None`."""
-        if not (self.can_split and self.processes.can_repeat_step(model)):
+        if not (self.can_split and self.processes.can_repeat_step):
             return work()
         try:
             with self.processes.agreeing(model):
@@ -145,8 +168,11 @@ class Passes:
         clear_device_cache(garbage_collection=True)
         return None
 
-    def until_it_fits(self, model: nn.Module, work: Callable[[], T], ends_step: bool = True) -> T:
-        while (result := self.attempt(model, work, ends_step)) is None:
+    def until_it_fits(
+        self, model: nn.Module, plan: Callable[[], P], work: Callable[[P], T], ends_step: bool = True
+    ) -> T:
+        """Call `work` on what `plan` returns. Only `work` may run out of memory, so only there the processes vote."""
+        while (result := self.attempt(model, partial(work, plan()), ends_step)) is None:
             pass
         return result
 

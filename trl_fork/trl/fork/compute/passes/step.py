@@ -11,12 +11,10 @@ from functools import partial
 from typing import Any, Protocol
 
 import torch
-from accelerate.utils import is_compiled_module, send_to_device
+from accelerate.utils import gather_object, is_compiled_module, send_to_device
 from torch import Tensor, nn
 
 from ...common.escaping import warn
-from ..sharing.host import moved
-from ..sharing.parts import plain
 from ..sharing.support import sharing_of
 from .calls import CallRows, CannotSplit, OnHost, Recorder, Replayer
 from .running import Passes, Round
@@ -72,11 +70,11 @@ class Step:
                 self.counted += 1
                 return loss
         if is_last:
-            return self.passes.until_it_fits(self.model, self._run_in_passes)
+            return self._finish()
         return torch.zeros((), device=self.accelerator.device)
 
-    def _loss(self, number: int, policy: Policy, reference: Policy | None = None, is_complete: bool = True) -> Tensor:
-        with_metrics = is_complete and number not in self.logged
+    def _loss(self, number: int, policy: Policy, reference: Policy | None = None, with_metrics: bool = True) -> Tensor:
+        with_metrics = with_metrics and number not in self.logged
         loss = self.objective.loss(self.batches[number], policy, reference, with_metrics)
         self.logged |= {number} if with_metrics else set()
         return loss
@@ -97,89 +95,90 @@ class Step:
             total += loss.to(total.device) * (number >= self.counted)
         return total
 
-    def _record(self) -> tuple[CallRows, CallRows]:
-        """Return the rows that the losses ask of the policy and of the reference. If any process cannot, none does."""
-        self.policy, self.reference, reasons = Recorder(), Recorder(), []
+    def _record(self) -> None:
+        """Note the rows that the losses ask of the policy and of the reference. If any process cannot, none does."""
+        self.policy, self.reference, own = Recorder(), Recorder(), []
         try:
             for number in range(len(self.batches)):
                 self.policy.batch = self.reference.batch = number
-                self._loss(number, self.policy, self.reference, is_complete=False)
-            rows = CallRows(self.policy.calls, self.model), CallRows(self.reference.calls, self.model)
+                self._loss(number, self.policy, self.reference, with_metrics=False)
+            self.rows = CallRows(self.policy.calls + self.reference.calls, self.model)
         except CannotSplit as reason:
-            reasons.append(str(reason))
-        for text in self.passes.processes.gather(reasons):
-            raise CannotSplit(text)
-        return rows
-
-    def _score(self, model: nn.Module, rows: CallRows, numbers: list[int]) -> None:
-        # Only a sharded model needs its wrapper. DDP's would make the processes wait for each other.
-        runner = model if self.passes.processes.are_in_lockstep else plain(model)
-        with self.accelerator.autocast():
-            self.passes.inference.score(rows, numbers, runner, self.accelerator.device)
+            own.append(str(reason))
+        reasons = gather_object(own)
+        if reasons:
+            raise CannotSplit(reasons[0])
 
     def _units(self) -> list[list[int]]:
-        units, start = [], 0
-        for call in self.policy.calls:
-            if call.needs_grad:
-                own = self.objective.units(self.batches[call.batch], len(call))
-                units += [[start + row for row in unit] for unit in own]
-            start += len(call)
+        units = []
+        for call in (call for call in self.policy.calls if call.needs_grad):
+            own = self.objective.units(self.batches[call.batch], len(call))
+            units += [[self.rows.starts[call] + row for row in unit] for unit in own]
         return units
 
-    def _replay(self, number: int, is_complete: bool) -> Tensor:
-        policy = Replayer(call for call in self.policy.calls if call.batch == number)
-        reference = Replayer(call for call in self.reference.calls if call.batch == number)
-        return self._loss(number, policy, reference, is_complete)
+    def _score(self, model: nn.Module, numbers: list[int]) -> None:
+        with self.accelerator.autocast():
+            self.passes.inference.score(self.rows, numbers, model, self.accelerator.device)
 
-    def _forward(self, inputs: dict[str, Any]) -> Any:
+    def _score_untrained(self, units: list[list[int]]) -> None:
+        """Run the rows that need no gradient."""
+        if self.reference.calls:
+            with self.objective.reference() as reference:
+                self._score(reference, self.rows.numbers(self.reference.calls))
+        if self.objective.needs_every_row():
+            trained = {row for unit in units for row in unit}
+            self._score(self.model, [row for row in self.rows.numbers(self.policy.calls) if row not in trained])
+        else:
+            self.logged |= set(range(len(self.batches)))
+            self.rows.unknown_log_prob = _NEVER_SAMPLED
+
+    def _replay(self, number: int, with_metrics: bool) -> Tensor:
+        policy = Replayer(self.rows, (call for call in self.policy.calls if call.batch == number))
+        reference = Replayer(self.rows, (call for call in self.reference.calls if call.batch == number))
+        return self._loss(number, policy, reference, with_metrics)
+
+    def _forward(self, **inputs: Any) -> Any:
         sharing = sharing_of(self.model)
         with self.accelerator.autocast():
             if sharing is None or not is_compiled_module(self.model):
                 return self.model(**inputs)
-            with sharing.compiling_layers(self.accelerator.state.dynamo_plugin.to_kwargs()):
+            if self.passes.compiled is None:
+                options = self.accelerator.state.dynamo_plugin.to_kwargs()
+                self.passes.compiled = torch.compile(sharing.model.forward, **options)
+            with sharing.compiling_layers(self.passes.compiled):
                 return self.model._orig_mod(**inputs)
 
-    def _round_loss(self, rows: CallRows, this: Round, finished: set[int]) -> Tensor:
-        """Has the gradient of this pass's rows, and the value of the micro-batches that the pass finishes."""
-        shortest = min(range(len(rows)), key=lambda number: len(rows.cutter.keys[number]))
-        outputs = self._forward(moved(rows.batch(this.rows or [shortest]), self.accelerator.device))
-        rows.fill(this.rows, outputs)
+    def _round_loss(self, this: Round) -> Tensor:
+        """Has the gradient of this pass's rows, and the value 1."""
+        room = self.passes.budget.training or 0
+        outputs = self.rows.run(this.rows, self.model, self._forward, self.accelerator.device, room)
         total = 0 * (outputs["log_probs"] if "log_probs" in outputs else outputs["logits"]).float().sum()
-        value = total.detach()
-        for number in sorted(this.batches | finished):
-            loss = self._replay(number, is_complete=number in finished)
-            total = total + loss
-            if number in finished and number >= self.counted:
-                value = value + loss.detach()
-        for number in this.rows:
-            rows.rows[number][0].detach()
+        with self.passes.processes.voting_once():
+            for number in sorted(this.batches):
+                total = total + self._replay(number, with_metrics=False)
         with torch.no_grad():
-            return total.copy_(value)
+            return total.fill_(1)
 
-    def _run_in_passes(self) -> Tensor:
+    def _plan(self, units: list[list[int]]) -> list[Round]:
+        self.rows.outputs = {name: values.detach() for name, values in self.rows.outputs.items()}  # of a failed pass
+        return self.passes.rounds(self.rows.cutter, units, lambda row: self.rows.rows[row][0].batch)
+
+    def _run_rounds(self, rounds: list[Round]) -> Tensor:
+        """Return the factor by which a micro-batch's loss is scaled."""
+        for this in rounds:
+            with self.passes.running(self.model, this, is_last=this is rounds[-1]):
+                scale = self.objective.backward(partial(self._round_loss, this))
+        return scale
+
+    def _finish(self) -> Tensor:
         try:
-            rows, reference_rows = self._record()
+            self._record()
         except CannotSplit as reason:
-            return self._run_unsplit(str(reason))
-        if reference_rows:
-            with self.objective.reference() as reference:
-                self._score(reference, reference_rows, list(range(len(reference_rows))))
+            return self.passes.until_it_fits(self.model, partial(str, reason), self._run_unsplit)
         units = self._units()
-        trained = {row for unit in units for row in unit}
-        if self.objective.needs_every_row():
-            self._score(self.model, rows, [row for row in range(len(rows)) if row not in trained])
-        else:
-            self.logged |= set(range(len(self.batches)))
-            for call in self.policy.calls:
-                call.outputs["log_probs"] = call.outputs["log_probs"] + _NEVER_SAMPLED
-
-        rounds = self.passes.rounds(rows.cutter, units, lambda row: rows.rows[row][0].batch)
-        last_round = dict.fromkeys(range(len(self.batches)), 0)
-        for number, this in enumerate(rounds):
-            last_round |= dict.fromkeys(this.batches, number)
-        total = torch.zeros((), device=self.accelerator.device)
-        for number, this in enumerate(rounds):
-            finished = {batch for batch, last in last_round.items() if last == number}
-            with self.passes.running(self.model, this, is_last=number == len(rounds) - 1):
-                total += self.objective.backward(partial(self._round_loss, rows, this, finished)).to(total.device)
-        return total
+        self._score_untrained(units)
+        scale = self.passes.until_it_fits(self.model, partial(self._plan, units), self._run_rounds)
+        # Metrics are read from the device, so they wait until it has been given all its work
+        with torch.no_grad():
+            losses = [self._replay(number, with_metrics=True) for number in range(len(self.batches))]
+        return (scale * sum(losses[self.counted :])).to(self.accelerator.device)

@@ -15,7 +15,7 @@ from .layout import Layout
 
 
 ARGUMENT = "shared_prefixes"  # the keyword under which the layers get it
-_MOST_COPIES = 4  # how many times as many keys as the packed row has are gathered at once
+_MOST_COPIES = 4  # of keys that are gathered at once, for each token that a pass has room for
 
 
 def _blocks(is_two_way: np.ndarray, device: torch.device) -> Tensor | None:
@@ -58,7 +58,7 @@ class Chains:
     listener: Callable[[nn.Module, Any], None] | None = None
 
     def __init__(
-        self, layout: Layout, places: np.ndarray, is_two_way: np.ndarray | None, device: torch.device
+        self, layout: Layout, places: np.ndarray, is_two_way: np.ndarray | None, device: torch.device, room: int
     ) -> None:
         paths = [torch.from_numpy(layout.paths[row]) for row in layout.order]
         starts = [layout.shared[row] for row in layout.order]
@@ -67,12 +67,13 @@ class Chains:
         blocks = [None if is_two_way is None else _blocks(is_two_way[path.numpy()], device) for path in paths]
         self.groups = [
             Group(query_lengths[run], paths[run], blocks[run], device)
-            for run in _runs(key_lengths, _MOST_COPIES * sum(query_lengths))
+            for run in _runs(key_lengths, _MOST_COPIES * max(sum(query_lengths), room))
         ]
         columns = torch.arange(max(key_lengths))
         is_own = (columns >= torch.tensor(starts)[:, None]) & (columns < torch.tensor(key_lengths)[:, None])
         self.handle = handle_of(self)
         self.places = torch.from_numpy(places).to(device, non_blocking=True)
+        self.host_places = places
         self.paths = nn.utils.rnn.pad_sequence(paths, batch_first=True).to(device, non_blocking=True)
         self.own = is_own.flatten().nonzero()[:, 0].to(device, non_blocking=True)
 

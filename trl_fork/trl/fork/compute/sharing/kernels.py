@@ -1,6 +1,5 @@
 """Attention in which each chain sees its own path and nothing else, with the best kernel that there is."""
 
-import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-
-try:
-    from torch.nn.attention.varlen import varlen_attn
-
-    _HAS_VARLEN_ATTN = "enable_gqa" in inspect.signature(varlen_attn).parameters
-except ImportError:
-    _HAS_VARLEN_ATTN = False
 
 # cuDNN builds a graph for each shape, and every batch has new ones
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -47,6 +39,23 @@ def exact_products(query: Tensor, key: Tensor) -> Tensor:
     """Multiply in float32, as SDPA does. With large biases, half precision rounds away what tells the keys apart."""
     with torch.autocast(query.device.type, enabled=False):
         return query.float() @ key.float().mT
+
+
+class _Copies(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, index: Tensor) -> Tensor:
+        ctx.index, ctx.shape = index, values.shape
+        return values.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        terms = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
+        return terms.new_zeros(ctx.shape).index_add_(0, ctx.index, terms).to(gradient.dtype), None
+
+
+def copies(values: Tensor, index: Tensor) -> Tensor:
+    """`values[index]`, but the gradients of a row's copies are summed in float32. There may be hundreds of them."""
+    return _Copies.apply(values, index.to(values.device))
 
 
 @dataclass
@@ -113,10 +122,7 @@ def _attend_to_all(group: Group, options: Options, query: Tensor, key: Tensor, v
     query_offsets, key_offsets = (offsets.to(query.device) for offsets in group.offsets)
     lengths = query_offsets, key_offsets, max(group.query_lengths), max(group.key_lengths)
     window, scale = options.window, options.scale
-    if _HAS_VARLEN_ATTN and not options.dropout:
-        sides = window - 1 if window else -1, 0
-        return varlen_attn(query, key, value, *lengths, scale=scale, window_size=sides, enable_gqa=True)  # type: ignore[return-value]
-    # The operator under it, which older torch has too, and which can drop weights out
+    # This is the operator under `varlen_attn`, which cannot drop weights out, and lacks grouped queries in torch 2.11
     more = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
     flash = torch.ops.aten._flash_attention_forward
     return flash(query, key, value, *lengths, options.dropout, True, False, scale=scale, **more)[0]
@@ -144,8 +150,7 @@ def _attend_to_path(
 
 def attend(group: Group, options: Options, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """The queries of a group against the keys and values of the whole packed row."""
-    index = group.key_index.to(query.device)
-    key, value = key.index_select(0, index), value.index_select(0, index)
+    key, value = copies(key, group.key_index), copies(value, group.key_index)
     is_plain = not options.by_hand and all(blocks is None for blocks in group.blocks)
     if is_plain and _has_varlen_kernel(query, value, options.dropout):
         return _attend_to_all(group, options, query, key, value)

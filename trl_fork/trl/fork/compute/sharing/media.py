@@ -1,12 +1,16 @@
-"""Tell which of a batch's images and videos are the same, and so can be shared."""
+"""A row's images and videos, and a hash that tells which of them are the same."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
+import xxhash
+from torch import Tensor
 
 from ...data.media.ownership import Item
+from ...tokens.collate import joined
 
 
 MEDIA_MODELS = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "idefics3", "smolvlm")
@@ -17,27 +21,30 @@ class CannotPack(Exception):
     """Packing this batch would change its result."""
 
 
-def identities(items: list[Item], inputs: Mapping[str, Any], ids: np.ndarray) -> np.ndarray:
-    """
-    Return a number at the first placeholder of each item, and -1 elsewhere: `(batch, length)`.
+@dataclass(eq=False)
+class Pixels:
+    """An image, a video or all of a row's images: the column of its first placeholder, and its part of each input."""
 
-    Two items have one number if their pixels are equal, and also their tokens from the first placeholder to just past
-    the last. So sequences that share an item's first placeholder share all of them.
-    """
-    result = np.full_like(ids, -1)
-    if not items:
-        return result
-    # Comparing a few pixels first keeps the full comparisons, each of which waits for the device, to the real matches
-    values = [[torch.as_tensor(inputs[name])[part] for name, part in item.parts.items()] for item in items]
-    flat = [pixels.flatten() for pixels, *_ in values]
-    samples = torch.stack([pixels[torch.arange(64) * len(pixels) // 64] for pixels in flat]).tolist()
-    seen: dict[Any, list[int]] = {}
-    for number, (item, sample) in enumerate(zip(items, samples, strict=True)):
-        tokens = ids[item.row, item.columns[0] : item.columns[-1] + 2]
-        alike = seen.setdefault((tokens.tobytes(), *sample), [])
-        equal = (other for other in alike if all(map(torch.equal, values[number], values[other])))
-        identity = next(equal, number)
-        if identity == number:
-            alike.append(number)
-        result[item.row, item.columns[0]] = identity
-    return result
+    column: int
+    parts: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, item: Item, inputs: Mapping[str, Any]) -> "Pixels":
+        parts = {name: torch.as_tensor(inputs[name])[part] for name, part in item.parts.items()}
+        return cls(int(item.columns[0]), parts)
+
+    @cached_property
+    def digest(self) -> int:
+        digest = xxhash.xxh3_64()
+        for part in self.parts.values():
+            digest.update(part.cpu().contiguous().view(torch.uint8).numpy().data)
+        return digest.intdigest()
+
+
+def media_inputs(media: Iterable[Pixels], device: torch.device) -> dict[str, Tensor]:
+    """Join them on the device, which spares the host a copy."""
+    parts: dict[str, list[Tensor]] = {}
+    for pixels in media:
+        for name, part in pixels.parts.items():
+            parts.setdefault(name, []).append(part.to(device, non_blocking=True))
+    return {name: joined(values) for name, values in parts.items()}

@@ -1,5 +1,6 @@
 """Turn the padded batch that a backbone gets into a packed row, and its outputs back into the padded shape."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,9 +13,10 @@ from torch import Tensor, nn
 from ...common.isolation import swapped
 from .attention import refusing, switch_attention
 from .chains import ARGUMENT
-from .media import CannotPack
+from .kernels import copies
+from .media import CannotPack, media_inputs
 from .parts import attention_modules
-from .planning import Packer, Plan
+from .planning import MEDIA, Packer, Plan, Sequence, refuse_unknown
 from .trial import autocast_dtype, try_out
 
 
@@ -26,7 +28,7 @@ _LEAST_SAVING = 0.02  # of the batch's positions
 def _unpacked(values: Tensor, places: Tensor) -> Tensor:
     """From `(tokens, size)` to `(batch, length, size)`. The place -1, which padding has, gets a row of zeros."""
     values = torch.cat([values, values.new_zeros(1, values.size(1))])
-    return nn.functional.embedding(places.to(values.device) % len(values), values)
+    return copies(values, places.flatten() % len(values)).unflatten(0, places.shape)
 
 
 @dataclass(eq=False)
@@ -51,6 +53,8 @@ class PrefixSharing:
     is_optional: bool = False
     is_off = False  # after an optional one has failed its trial
     _is_on_trial = False
+    _given: list[Sequence] | None = None
+    _room = 0
     _tried: set[torch.dtype | None] = field(default_factory=set)  # the precisions of autocast
 
     @cached_property
@@ -73,10 +77,15 @@ class PrefixSharing:
         self._tried.add(precision)
         self.is_off = not has_passed
 
+    def expecting(self, sequences: list[Sequence], room: int) -> AbstractContextManager[None]:
+        """Say which rows the next call has, and how many tokens fit. The call then leaves the rows' media out."""
+        return swapped(self, _given=sequences, _room=room)
+
     def _plan(self, inputs: dict[str, Any]) -> Plan | None:
         inputs = {key: value for key, value in inputs.items() if value is not None}
         try:
-            return self.packer.plan(inputs)
+            refuse_unknown(inputs, MEDIA)
+            return self.packer.plan(inputs, self._given)
         except CannotPack as reason:
             logger.warning_once(f"`prefix_sharing` is skipped for a batch, and for any like it, because {reason}.")
             return None
@@ -86,12 +95,13 @@ class PrefixSharing:
         if kwargs.get("use_cache") is not False or len(args) > 1 or ARGUMENT in kwargs or self._is_on_trial:
             return None
         inputs = kwargs | ({"input_ids": args[0]} if args else {})
-        self.try_out(next(value.device for value in inputs.values() if isinstance(value, Tensor)))
+        device = next(value.device for value in inputs.values() if isinstance(value, Tensor))
+        self.try_out(device)
         plan = None if self.is_off else self._plan(inputs)
         if plan is None or plan.size > (1 - _LEAST_SAVING) * inputs["input_ids"].numel():
-            return None
+            return args, kwargs | media_inputs((pixels for row in self._given or () for pixels in row.media), device)
         self._switch(True)
-        return (), plan.arguments(inputs)
+        return (), plan.arguments(inputs, self._room)
 
     def _switch(self, is_shared: bool) -> None:
         for module in self._attention_modules:
@@ -106,16 +116,15 @@ class PrefixSharing:
         output["last_hidden_state"] = _unpacked(output["last_hidden_state"].flatten(0, 1), places)
         if (node := output["last_hidden_state"].grad_fn) is not None:  # a compiled backward pass has only a handle
             node.metadata[ARGUMENT] = kwargs[ARGUMENT]
-        vars(output["last_hidden_state"])["packed_places"] = places
+        vars(output["last_hidden_state"])["packed_places"] = kwargs[ARGUMENT].host_places
         if output.get("router_logits"):  # so a shared token counts once for each row that has it
             layers = (logits.reshape(-1, logits.size(-1)) for logits in output["router_logits"])
             output["router_logits"] = tuple(_unpacked(logits, places).flatten(0, 1) for logits in layers)
         return output
 
-    def compiling_layers(self, options: dict[str, Any]) -> AbstractContextManager[None]:
-        """Compile only what gets the packed row. Around it, each new padded shape would add small graphs."""
+    def compiling_layers(self, compiled: Callable[..., Any]) -> AbstractContextManager[None]:
+        """Run the backbone's `compiled` forward. Around the packed row, each new padded shape would add small graphs."""
         eager = self.model.forward
-        compiled = torch.compile(eager, **options)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             return (eager if self._is_on_trial else compiled)(*args, **kwargs)

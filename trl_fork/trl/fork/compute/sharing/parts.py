@@ -2,15 +2,21 @@
 
 from typing import Any
 
-from accelerate.utils import extract_model_from_parallel, is_peft_model
 from torch import nn
 
 from .recurrence import is_mixer
 
 
+_WRAPPED = ("_orig_mod", "module", "_fsdp_wrapped_module")  # by `torch.compile`, by DDP or DeepSpeed, and by FSDP1
+
+
 def plain(model: Any) -> Any:
-    model = extract_model_from_parallel(model, keep_torch_compile=False)
-    return model.get_base_model() if is_peft_model(model) else model
+    """The transformers model within any wrappers and adapter. accelerate's function for this visits every module."""
+    for name in _WRAPPED:
+        inner = vars(model).get(name, model._modules.get(name))
+        if inner is not None:
+            return plain(inner)
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
 def backbone_of(model: Any) -> Any:

@@ -1,19 +1,20 @@
 """Work out, with no weights and on the host, the one row that holds a padded batch."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from ...data.media.ownership import Item, media_items
 from .chains import ARGUMENT, Chains
 from .host import original
 from .layout import Layout, lay_out
-from .media import MEDIA_MODELS, TWO_WAY_MODELS, CannotPack, identities
+from .media import MEDIA_MODELS, TWO_WAY_MODELS, CannotPack, Pixels, media_inputs
 
 
 _PER_TOKEN = ("input_ids", "token_type_ids", "mm_token_type_ids")
@@ -40,33 +41,29 @@ def _spans(mask: np.ndarray) -> list[slice]:
     return [slice(start, start + length) for start, length in zip(starts, lengths, strict=True)]
 
 
-def _own_media(items: list[Item], layout: Layout, spans: list[slice]) -> dict[str, list[slice]]:
-    own = [item for item in items if item.columns[0] - spans[item.row].start >= layout.shared[item.row]]
-    own.sort(key=lambda item: (layout.order.index(item.row), item.columns[0]))
-    names = {name for item in own for name in item.parts}
-    return {name: [item.parts[name] for item in own if name in item.parts] for name in names}
+def refuse_unknown(inputs: Mapping[str, Any], known: Iterable[str] = ()) -> None:
+    if unknown := inputs.keys() - {*_PER_TOKEN, *_PASSED_THROUGH, "attention_mask", "position_ids", *known}:
+        raise CannotPack(f"it has inputs that cannot be packed: {sorted(unknown)}")
 
 
 @dataclass
-class Sequences:
+class Sequence:
     """
-    What the rows of a batch hold.
+    One row of a batch, without its padding.
 
     Args:
+        span (`slice`):
+            Its columns in the batch.
         per_token (`dict[str, np.ndarray]`):
-            The inputs that have a value for each token: `(..., batch, length)`.
-        spans (`list[slice]`):
-            The columns of each row that are not padding.
-        items (`list[Item]`):
-            The images and videos.
-        keys (`list[np.ndarray]`):
-            For each row, `(tokens, k)`. Two rows can share for as long as their keys are equal.
+            The inputs that have a value for each token: `(..., tokens)`.
+        keys (`np.ndarray` of shape `(tokens, k)`):
+            Two rows can share for as long as their keys are equal. A key starts with the token's id.
     """
 
+    span: slice
     per_token: dict[str, np.ndarray]
-    spans: list[slice]
-    items: list[Item]
-    keys: list[np.ndarray]
+    media: list[Pixels]
+    keys: np.ndarray
 
 
 @dataclass
@@ -75,14 +72,14 @@ class Plan:
     Args:
         tokens (`dict[str, np.ndarray]`):
             The inputs that have a value for each token, packed: `(1, tokens)`.
-        media (`dict[str, list[slice]]`):
-            The parts of each other input that the packed row needs, in its order.
+        media (`list[Pixels]`):
+            Those that the packed row needs, in its order.
         layout, places, is_two_way:
             See `Chains`.
     """
 
     tokens: dict[str, np.ndarray]
-    media: dict[str, list[slice]]
+    media: list[Pixels]
     layout: Layout
     places: np.ndarray
     is_two_way: np.ndarray | None
@@ -91,18 +88,31 @@ class Plan:
     def size(self) -> int:
         return self.tokens["input_ids"].size
 
-    def arguments(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """The backbone's arguments for the packed row."""
+    def arguments(self, inputs: Mapping[str, Any], room: int = 0) -> dict[str, Any]:
+        """The backbone's arguments for the packed row. `room` is the number of tokens that are known to fit."""
         device = inputs["input_ids"].device
         result: dict[str, Any] = {key: inputs[key] for key in _PASSED_THROUGH if key in inputs}
-        for name, parts in self.media.items():
-            result[name] = torch.cat([torch.as_tensor(inputs[name])[part] for part in parts])
+        result |= media_inputs(self.media, device)
         for name, values in self.tokens.items():
             result[name] = torch.from_numpy(values).to(device, non_blocking=True)
             torch._dynamo.maybe_mark_dynamic(result[name], values.ndim - 1)  # or the first length gets its own graph
         # A model takes a mask of four dimensions as ready-made, and so does not build one for the whole packed row
         result["attention_mask"] = torch.zeros(1, 1, 1, 1, device=device)
-        return result | {ARGUMENT: Chains(self.layout, self.places, self.is_two_way, device)}
+        return result | {ARGUMENT: Chains(self.layout, self.places, self.is_two_way, device, room)}
+
+
+def _packed(name: str, sequences: list[Sequence], layout: Layout) -> np.ndarray:
+    """A row from a batch with no image may lack token types, which are then 0, and has one axis of positions."""
+    values = [row.per_token.get(name, np.zeros(len(row.keys), dtype=np.int64)) for row in sequences]
+    axes = np.broadcast_shapes(*(value.shape[:-1] for value in values))
+    return layout.pack([np.broadcast_to(value, (*axes, value.shape[-1])) for value in values])[..., None, :]
+
+
+def _keys(per_token: dict[str, np.ndarray], marks: np.ndarray) -> np.ndarray:
+    """Return `(batch, length, k)`, with the same `k` for batches with and without images."""
+    positions = per_token["position_ids"].reshape(-1, *marks.shape)
+    positions = np.broadcast_to(positions, (3, *marks.shape)) if len(positions) == 1 else positions
+    return np.stack([*(per_token.get(name, np.zeros_like(marks)) for name in _PER_TOKEN), marks, *positions], axis=-1)
 
 
 @dataclass
@@ -124,7 +134,7 @@ class Packer:
     is_rotary: bool
     fixed_length: float
     model_class: Any
-    config: Any
+    config: Any = field(compare=False)
 
     def _rope_index(self) -> Callable[..., Any]:
         """The model's own way to number image tokens, which reads its config and no weight."""
@@ -155,7 +165,7 @@ class Packer:
         except ValueError as error:
             raise CannotPack("its media tokens do not match its pixels") from error
 
-    def read(self, inputs: Mapping[str, Any]) -> Sequences:
+    def read(self, inputs: Mapping[str, Any]) -> list[Sequence]:
         """Read a backbone's inputs, or raise `CannotPack`. If they are only on a device, this waits for it."""
         inputs = {key: original(value) for key, value in inputs.items()}
         has_tokens = all(isinstance(inputs.get(key), Tensor) for key in ("input_ids", "attention_mask"))
@@ -166,33 +176,42 @@ class Packer:
         spans = _spans(mask)
         real_ids = np.where(mask, ids, -1)
         items = self._media_items(inputs, real_ids)
-        media_keys = {key for item in items for key in item.parts}
-        unknown = inputs.keys() - per_token.keys() - media_keys - {"attention_mask", "position_ids", *_PASSED_THROUGH}
-        if unknown:
-            raise CannotPack(f"it has inputs that cannot be packed: {sorted(unknown)}")
+        refuse_unknown(inputs, [key for item in items for key in item.parts])
         if ids.shape[1] > self.fixed_length:
             raise CannotPack("it is so long that the model rescales its rotary positions to the padded length")
         per_token["position_ids"] = self._positions(inputs, mask, bool(items))
 
-        media = identities(items, inputs, real_ids)
-        planes = [value.reshape(-1, *ids.shape) for value in (*per_token.values(), media)]
-        keys = np.concatenate(planes).transpose(1, 2, 0)
-        return Sequences(per_token, spans, items, [keys[row, span] for row, span in enumerate(spans)])
+        media: list[list[Pixels]] = [[] for _ in spans]
+        marks = np.zeros_like(ids)
+        for item in sorted(items, key=lambda item: item.columns[0]):
+            pixels = Pixels.of(item, inputs)
+            media[item.row].append(pixels)
+            # Sequences that share an item's first placeholder must share all of them, and the token after them
+            tokens = real_ids[item.row, pixels.column : item.columns[-1] + 2]
+            marks[item.row, pixels.column] = xxhash.xxh3_64_intdigest(tokens.tobytes(), seed=pixels.digest) // 2
+        keys = _keys(per_token, marks)
+        return [
+            Sequence(span, {name: value[..., row, span] for name, value in per_token.items()}, own, keys[row, span])
+            for row, (span, own) in enumerate(zip(spans, media, strict=True))
+        ]
 
-    def plan(self, inputs: Mapping[str, Any]) -> Plan:
-        rows = self.read(inputs)
-        layout = lay_out(rows.keys)
+    def plan(self, inputs: Mapping[str, Any], sequences: list[Sequence] | None = None) -> Plan:
+        """`sequences` are the rows of `inputs`, if they have been read already."""
+        rows = self.read(inputs) if sequences is None else sequences
+        layout = lay_out([row.keys for row in rows])
         places = np.full(inputs["input_ids"].shape, -1)
-        for row, span in enumerate(rows.spans):
-            places[row, span] = layout.paths[row]
-        tokens = {
-            key: layout.pack([value[..., row, span] for row, span in enumerate(rows.spans)])[..., None, :]
-            for key, value in rows.per_token.items()
-        }
+        for number, row in enumerate(rows):
+            places[number, row.span] = layout.paths[number]
+        names = dict.fromkeys(name for row in rows for name in row.per_token)
+        tokens = {name: _packed(name, rows, layout) for name in names}
+        media = []
+        for number in layout.order:
+            first_own = rows[number].span.start + layout.shared[number]
+            media += [pixels for pixels in rows[number].media if pixels.column >= first_own]
         is_two_way = None
         if self.config.model_type in TWO_WAY_MODELS and "token_type_ids" in tokens:
             is_two_way = tokens["token_type_ids"][0] == 1
-        return Plan(tokens, _own_media(rows.items, layout, rows.spans), layout, places, is_two_way)
+        return Plan(tokens, media, layout, places, is_two_way)
 
     def plan_batch(self, batch: Mapping[str, Any]) -> Plan:
         return self.plan(packable(batch))

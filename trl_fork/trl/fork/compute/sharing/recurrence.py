@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .chains import ARGUMENT, Chains
+from .kernels import copies
 
 
 def is_mixer(module: nn.Module) -> bool:
@@ -13,8 +14,7 @@ def is_mixer(module: nn.Module) -> bool:
 
 def _as_paths(values: Tensor, chains: Chains) -> Tensor:
     """From `(1, tokens, size)` to `(chains, longest path, size)`. What pads a path comes after it, and so is unseen."""
-    paths = chains.paths.to(values.device)
-    return values[0].index_select(0, paths.flatten()).unflatten(0, paths.shape)
+    return copies(values[0], chains.paths.flatten()).unflatten(0, chains.paths.shape)
 
 
 def _as_row(values: Tensor, chains: Chains) -> Tensor:

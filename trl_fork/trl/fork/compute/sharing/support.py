@@ -48,6 +48,17 @@ def _check_options(trainer: Trainer, model: Any, has_media: bool) -> None:
         raise UnsupportedAttention(f"images can only be shared in {', '.join(MEDIA_MODELS)} models")
 
 
+def _leave_out_cuda_graphs(trainer: Trainer) -> None:
+    """Attention looks its layout up in Python, so a replayed graph would keep that of the first batch."""
+    plugin = trainer.accelerator.state.dynamo_plugin
+    if plugin.backend.value == "CUDAGRAPHS":
+        raise UnsupportedAttention("CUDA graphs cannot hold a layout that changes with each batch")
+    modes = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
+    plugin.mode = modes.get(plugin.mode, plugin.mode)
+    if plugin.options:
+        plugin.options["triton.cudagraphs"] = False
+
+
 def _fixed_length(model: Any) -> float:
     config = model.config.get_text_config()
     rope_types = str([getattr(module, "rope_type", None) for module in decoder(model).modules()])
@@ -68,6 +79,7 @@ def _hook(trainer: Trainer, model: Any, has_media: bool) -> PrefixSharing:
     _unhook(backbone)
     _check_options(trainer, model, has_media)
     _check_layers(backbone)
+    _leave_out_cuda_graphs(trainer)
     for module in attention_modules(backbone):
         route_attention(module)
     for module in mixers(backbone):
