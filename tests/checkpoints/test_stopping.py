@@ -129,3 +129,15 @@ def test_a_second_signal_does_not_wait_for_the_step(tmp_path):
         time.sleep(1.5)
         launcher.send_signal(signal.SIGTERM)
         assert launcher.wait(30) > 128
+
+
+def test_a_requeued_job_goes_on_with_or_without_a_checkpoint(tmp_path, monkeypatch):
+    flags = command(tmp_path, "out", steps=10**6)
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    with training(flags) as launcher:  # preempted with no notice
+        launcher.kill()
+    steps = []
+    for count in ("1", "2"):
+        monkeypatch.setenv("SLURM_RESTART_COUNT", count)
+        steps.append(int(stop(flags, os.kill, signal.SIGUSR1)[-1].rpartition("-")[2]))
+    assert steps[1] >= steps[0] + 9 >= 18

@@ -28,7 +28,7 @@ def evaluate(tmp_path, rows, *flags, model=None):
         "--dataset_name",
         str(tmp_path / "rows.jsonl"),
     ]
-    command += ["--output_dir", str(tmp_path / "out"), "--generation_kwargs", '{"max_new_tokens": 5}']
+    command += ["--overwrite", "--output_dir", str(tmp_path / "out"), "--generation_kwargs", '{"max_new_tokens": 5}']
     if code := main([*command, "--per_device_eval_batch_size", "2", *map(str, flags)]):
         return code
     lines = (tmp_path / "out/rows.jsonl").read_text(encoding="utf-8").splitlines()

@@ -35,7 +35,7 @@ def command(flags, output="out.jsonl", kwargs=None, name="rows.jsonl"):
 
 
 def generate(flags="", output="out.jsonl", kwargs=None):
-    assert main(command(flags, output, kwargs)) == 0
+    assert main(command(f"{flags} --overwrite", output, kwargs)) == 0
     with open(output, "rb") as file:
         return list(map(json.loads, file))
 
@@ -100,7 +100,7 @@ def test_what_is_kept_is_trained_on_as_it_is(output, capsys):
 
     assert main(command(f"{SCORED} --keep best --min_reward 1", output, ONLY_AB)) == 0
     assert texts(build("sft", load_data_file(output))) == [(f"{prompt}a{EOS}\n", f"a{EOS}\n") for prompt in prompts]
-    assert main(command(f"{SCORED} --keep pairs", output, ONLY_AB)) == 0
+    assert main(command(f"{SCORED} --keep pairs --overwrite", output, ONLY_AB)) == 0
     assert f"{3 - len(solved)} of 3 prompts have samples that all tie" in capsys.readouterr().out
     pairs = load_data_file(output, "dpo")
     scored = [answer for _, answer in texts(build("dpo", pairs))]

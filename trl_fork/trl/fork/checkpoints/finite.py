@@ -5,19 +5,13 @@ from collections.abc import Sequence
 
 import torch
 from accelerate.utils import reduce
-from torch import Tensor
-from torch.distributed.tensor import DTensor
 from transformers import Trainer
+
+from ..common.isolation import local_part
 
 
 class NotFinite(FloatingPointError):
     is_in_every_process = True
-
-
-def local_part(weight: Tensor) -> Tensor:
-    """The part of a weight that this process holds."""
-    weight = getattr(weight, "ds_tensor", weight).detach()
-    return weight.to_local() if isinstance(weight, DTensor) else weight
 
 
 def _likely_cause(trainer: Trainer) -> str:

@@ -14,6 +14,8 @@ from transformers import TrainingArguments
 
 from trl.trainer.base_config import without_secrets
 
+from ..common.isolation import local_part
+
 
 # Options that decide what is logged, saved or evaluated, where the run takes place, or how fast it is
 _NO_EFFECT = re.compile(
@@ -48,8 +50,7 @@ def data_digest(dataset: object) -> str | None:
 def weights_digest(model: torch.nn.Module) -> str:
     digest = xxhash.xxh3_64()
     for param in model.parameters():
-        tensor = getattr(param, "ds_tensor", param).data
-        tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+        tensor = local_part(param)
         if not tensor.is_meta:
             digest.update(tensor.flatten()[:_SAMPLED_WEIGHTS].float().cpu().numpy().tobytes())
     return digest.hexdigest()

@@ -14,10 +14,11 @@ from ..data.files.loader import is_data_file
 from ..data.task import Task
 from ..evaluation import measures
 from ..evaluation.candidate import Candidate, is_reward_model
-from ..evaluation.files import holds_results, read_results, write_results
+from ..evaluation.files import RESULT_FILES, holds_results, read_results, write_results
 from ..evaluation.metrics import resolve_metrics
 from ..evaluation.results import Result, add_scores, compare, summary_of
 from ..evaluation.rows import EvalRows, has_answer, refuse_some_answers, without_bad_answers
+from ..evaluation.versions import function_version, model_version
 from .file_arguments import fits_task
 from .inference import InferenceArguments, Job, option, run_command
 
@@ -25,6 +26,7 @@ from .inference import InferenceArguments, Job, option, run_command
 @dataclass
 class EvaluateArguments(InferenceArguments):
     output_dir: str | None = option(None, "Gets metrics.json, and rows.jsonl with a line for each row.")
+    overwrite: bool = option(False, "Replace the scores that are in --output_dir.")
     baseline: str | None = option(None, "Another model to compare with, or the --output_dir of its evaluation.")
     generation_metrics: list[str] | None = option(None, "As in `trl sft`. By default exact_match.")
     skip_loss: bool = option(False, "Only generate, which halves the time.")
@@ -47,6 +49,22 @@ def _rows(job: Job) -> EvalRows:
     if is_chat and not has_answer(rows.read[0]):
         return job.rows(Task.GRPO, held_out=True)
     return without_bad_answers(rows) if rows.task is Task.SFT else rows
+
+
+def _conditions(job: Job, rows: EvalRows) -> dict[str, Any]:
+    """What saved scores must have in common with these, to be their baseline."""
+    options, kwargs = job.options, job.args.generation_kwargs
+    rewards = list(filter(None, map(function_version, job.functions)))
+    rewards += [model_version(options.reward_model_path)] if options.reward_model_path else []
+    return {
+        "dataset": options.dataset_name,
+        "rows": len(rows),
+        "data": rows.digest(options.dataset_text_field),
+        "media": rows.media,
+        "rewards": rewards or None,
+        "generation_kwargs": kwargs,
+        "seed": options.seed if isinstance(kwargs, dict) and kwargs.get("do_sample") else None,
+    }
 
 
 def _measure(job: Job, path: str, rows: EvalRows, reward_model: Candidate | None, with_loss: bool) -> Result:
@@ -85,14 +103,13 @@ def evaluate(options: EvaluateArguments, mixture: DatasetMixtureConfig) -> str:
         raise ValueError("Give --output_dir, a folder for the scores.")
     folder = Path(options.output_dir)
     job = Job(options, mixture, folder, ".progress")
+    outputs = [folder / name for name in RESULT_FILES]
+    job.refuse_to_replace(outputs, "--output_dir", options.overwrite)
+    if options.baseline and holds_results(options.baseline) and Path(options.baseline).resolve() == folder.resolve():
+        raise ValueError(f"This would overwrite the baseline's scores in {folder}. Give another --output_dir.")
     metrics = resolve_metrics(options.generation_metrics)
     rows = _rows(job)
-    run = {
-        "dataset": options.dataset_name,
-        "rows": len(rows),
-        "data": rows.digest(options.dataset_text_field),
-        "generation_kwargs": job.args.generation_kwargs,
-    }
+    run = _conditions(job, rows)
     saved = [read_results(path, run) for path in filter(None, [options.baseline]) if holds_results(path)]
     paths = list(filter(None, [options.model_name_or_path, None if saved else options.baseline]))
     if [path for path in paths if is_reward_model(path)] and rows.task is not Task.DPO:
@@ -109,6 +126,7 @@ def evaluate(options: EvaluateArguments, mixture: DatasetMixtureConfig) -> str:
     if baseline is not None:
         comparison = {"difference": compare(result, baseline, rows), "baseline": summary_of(baseline)}
     summary = summary_of(result) | run | {"vocabulary": result.vocabulary, "is_policy": result.is_policy} | comparison
+    job.refuse_to_replace(outputs, "--output_dir", options.overwrite)  # another run may have ended since
     write_results(folder, summary, rows, result, baseline)
     job.journal.discard()
     return f"{len(rows):,} rows\n{_table(summary)}"

@@ -295,9 +295,6 @@ def load_rows(
     if options.system_prompt is not None:
         additions = [*additions, partial(with_system_prompt, _system_prompt(options.system_prompt))]
     args.skip_bad_rows = options.skip_bad_rows
-    bad_rows = BadRows.of(args)
-    if bad_rows.skips and os.environ.get("RANK", "0") == "0":
-        bad_rows.start_anew()
     loading = Loading(
         Reader.of(task, args),
         seed=args.seed if args.data_seed is None else args.data_seed,
@@ -305,7 +302,7 @@ def load_rows(
         encoding=options.dataset_encoding,
         transform=load_function(options.dataset_transform, "transform") if options.dataset_transform else None,
         skipped=[] if options.skip_bad_rows else None,
-        bad_rows=bad_rows,
+        bad_rows=BadRows.of(args),
         max_rows=options.max_rows,
         skip_rows=options.skip_rows,
         stratify_by=options.stratify_by,
@@ -323,12 +320,16 @@ def load_files(script_args: ScriptArguments, training_args: Any, task: str, mixt
     """Return the train and eval datasets under the script's split names, or exit with a message."""
     from transformers import IntervalStrategy
 
+    from ..data.bad_rows import BadRows
+
     train, test = script_args.dataset_train_split, script_args.dataset_test_split
     if getattr(script_args, "dataset_eval_file", None) or mixture.test_split_size is not None:
         if train == test:
             raise SystemExit("error: --dataset_train_split and --dataset_test_split must differ.")
         if training_args.eval_strategy == "no":
             training_args.eval_strategy = IntervalStrategy.EPOCH
+    if getattr(script_args, "skip_bad_rows", False) and os.environ.get("RANK", "0") == "0":
+        BadRows.of(training_args).start_anew()
     try:
         train_dataset, eval_dataset = load_rows(script_args, training_args, task, mixture)
     except (FileNotFoundError, ValueError) as error:

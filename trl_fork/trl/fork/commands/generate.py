@@ -31,6 +31,7 @@ Rewards = dict[str, list[float | None]]
 @dataclass
 class GenerateArguments(InferenceArguments):
     output_file: str | None = option(None, "A .jsonl or .csv file.")
+    overwrite: bool = option(False, "Replace --output_file if it exists.")
     num_generations: int = option(1, "The number of answers to each prompt. More than one are sampled.")
     keep: str = option(
         "all",
@@ -44,8 +45,6 @@ def _output_file(options: GenerateArguments) -> Path:
     path = Path(options.output_file or "")
     if path.suffix.lower() not in _WRITERS:
         raise ValueError("Give --output_file, a name that ends in .jsonl or .csv.")
-    if path.exists() and Path(options.dataset_name or "").resolve() == path.resolve():
-        raise ValueError(f"--output_file would overwrite the dataset {path}. Give another name.")
     if options.num_generations < (2 if options.keep == "pairs" else 1):
         raise ValueError("--num_generations must be at least 1, and with --keep pairs at least 2.")
     if options.keep != "all" and not (options.reward_funcs or options.reward_model_path):
@@ -131,6 +130,7 @@ def _kept(rows: EvalRows, groups: list[list[Sample]], options: GenerateArguments
 def generate(options: GenerateArguments, mixture: DatasetMixtureConfig) -> str:
     path = _output_file(options)
     job = Job(options, mixture, path.parent, f".{path.name}.progress")
+    job.refuse_to_replace([path], "--output_file", options.overwrite)
     job.args.generation_kwargs = _sampling(dict(job.args.generation_kwargs or {}), options.num_generations)  # type: ignore[arg-type]
     rows = job.rows(Task.GRPO, held_out=False)
     if options.keep != "all" and path.suffix.lower() == ".csv" and isinstance(rows.read[0]["prompt"], str):
@@ -158,6 +158,7 @@ def generate(options: GenerateArguments, mixture: DatasetMixtureConfig) -> str:
         lines += notes
     if not records:
         raise ValueError("\n".join(["No row is left to write.", *lines, "Sample more, or at a higher `temperature`."]))
+    job.refuse_to_replace([path], "--output_file", options.overwrite)  # another run may have ended since
     _WRITERS[path.suffix.lower()](path, records)
     job.journal.discard()
     return "\n".join([*lines, escape(f"Wrote {len(records):,} rows to {path}.")])

@@ -15,9 +15,12 @@ from torch.distributed import run as torchrun
 from trl.cli.commands import get_commands
 from trl.cli.commands.training import TrainingCommand
 from trl.scripts.utils import DatasetMixtureConfig
+from trl.trainer.model_config import ModelConfig
 from trl.trainer.sft_config import SFTConfig
+from trl.trainer.utils import get_quantization_config
 
 from ..common.escaping import escape
+from ..data.files.loader import paths_of
 from ..data.layouts.reader import Reader
 from ..data.sources.additions import with_rows_as_given
 from ..data.task import Task
@@ -44,7 +47,11 @@ class InferenceArguments(FileScriptArguments):
     reward_model_path: str | None = option(None, "A reward model to score the generations with.")
     per_device_eval_batch_size: int = option(8, "The number of sequences in a batch.")
     prefix_sharing: bool = option(True, "Compute each shared prefix once, if that is exact for the model.")
-    max_tokens_per_pass: int | None = option(None, "Run a batch in parts of at most this many tokens.")
+    max_tokens_per_pass: int | str | None = option(None, "Run a batch in parts of at most this many tokens.")
+    load_in_4bit: bool = option(False, "Quantize the model, or an adapter's base, as `trl sft` does.")
+    load_in_8bit: bool = option(False, "Likewise, in 8 bits.")
+    bnb_4bit_quant_type: str = option("nf4", "As in `trl sft`.", choices=["fp4", "nf4"])
+    use_bnb_nested_quant: bool = option(False, "As in `trl sft`.")
     seed: int = option(42, "The seed of sampling and, unless --data_seed is given, of the choice of rows.")
     data_seed: int | None = option(None, "The seed of --max_rows and --test_split_size.")
     dtype: str | None = option(
@@ -54,6 +61,18 @@ class InferenceArguments(FileScriptArguments):
     )
     trust_remote_code: bool = option(False, "Run a model's own code.")
     nproc_per_node: int = option(1, "The number of processes, each with its own copy of the model.")
+
+
+def _listed(files: Any) -> list[str]:
+    """`data_files` may be a name, a list of them, or either for each split."""
+    if isinstance(files, dict):
+        return [name for value in files.values() for name in _listed(value)]
+    return [files] if isinstance(files, str) else list(files or ())
+
+
+def _shared_with(kind: Any, options: InferenceArguments) -> dict[str, Any]:
+    names = {item.name for item in fields(InferenceArguments)} & {item.name for item in fields(kind) if item.init}
+    return {name: getattr(options, name) for name in names}
 
 
 class Job:
@@ -70,15 +89,17 @@ class Job:
             raise ValueError(f"{options.reward_model_path} is not a reward model. Give the output of `trl reward`.")
         self.options, self.mixture, self.journal = options, mixture, Journal(folder / progress)
         self.functions = list(map(load_reward_function, options.reward_funcs or ()))
-        shared = {item.name for item in fields(InferenceArguments)} & {
-            item.name for item in fields(SFTConfig) if item.init
-        }
+        shared = _shared_with(SFTConfig, options)
+        if (
+            str(options.max_tokens_per_pass).lower() == "auto"
+        ):  # with no budget, a batch is cut only if it does not fit
+            del shared["max_tokens_per_pass"]
         self.args = SFTConfig(
             output_dir=str(folder),
             use_cpu=not torch.accelerator.is_available(),
             bf16=False,
             report_to="none",
-            **{name: getattr(options, name) for name in shared},
+            **shared,
         )
 
     def rows(self, task: Task, held_out: bool) -> EvalRows:
@@ -97,9 +118,27 @@ class Job:
             ]
         return read_rows(datasets, reader, file, options.dataset_encoding)
 
+    def _inputs(self) -> set[Path]:
+        options = self.options
+        names = [options.dataset_name, options.dataset_eval_file, *(entry.path for entry in self.mixture.datasets)]
+        names += [file for entry in self.mixture.datasets for file in _listed(entry.data_files)]
+        patterns = [os.path.join(name, "**") if os.path.isdir(name) else name for name in names if name]
+        return {path.resolve() for pattern in patterns for path in paths_of(pattern)}
+
+    def refuse_to_replace(self, outputs: list[Path], option: str, overwrites: bool) -> None:
+        """What a run did not write, it does not replace. `option` names another place."""
+        earlier = [path for path in outputs if path.exists()]
+        if read := self._inputs().intersection(path.resolve() for path in earlier):
+            raise ValueError(f"This would overwrite the dataset {read.pop()}. Give another {option}.")
+        if earlier and not overwrites:
+            raise ValueError(f"{earlier[0]} already exists. Give another {option}, or replace it with --overwrite.")
+
     def load(self, path: str, rows: EvalRows) -> Candidate:
         dtype = self.options.dtype or ("float32" if self.args.use_cpu else "auto")
-        return Candidate(path, self.args, dtype, self.journal, rows.has_media)
+        config = replace(ModelConfig(**_shared_with(ModelConfig, self.options)), dtype=dtype)
+        quantization = get_quantization_config(config)
+        loading = {"dtype": dtype} | ({"quantization_config": quantization} if quantization else {})
+        return Candidate(path, self.args, loading, self.journal, rows)
 
     def reward_model(self, rows: EvalRows) -> Candidate | None:
         path = self.options.reward_model_path

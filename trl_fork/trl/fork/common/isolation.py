@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
-from torch import nn
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase, Trainer
 
 from trl.models.utils import unwrap_model_for_generation
@@ -61,6 +62,12 @@ def swapped(owner: object, **values: Any) -> Iterator[None]:
         for name in values:
             del vars(owner)[name]
         vars(owner).update(before)
+
+
+def local_part(weight: Tensor) -> Tensor:
+    """The part of a weight that this process holds."""
+    weight = getattr(weight, "ds_tensor", weight).detach()
+    return weight.to_local() if isinstance(weight, DTensor) else weight
 
 
 def on_first_process(work: Callable[[], T]) -> T:

@@ -48,7 +48,7 @@ class BadRows:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.write_bytes(b"")
 
-    def record(self, records: list[dict[str, Any]]) -> None:
+    def record(self, records: list[dict[str, Any]], in_stream: bool = False) -> None:
         """Write skipped rows to the log file, each once, however many processes, workers and epochs meet it."""
         if not records:
             return
@@ -60,8 +60,8 @@ class BadRows:
             known = set(file)
             new = [line for line in (json_line(record).encode() for record in records) if line not in known]
             file.writelines(new)
-        if new:
-            warn(f"Skipped {len(new):,} bad rows. {self.path} has the place and the cause of each.")
+        if new or not in_stream:
+            warn(f"Skipped {len(records):,} bad rows. {self.path} has the place and the cause of each.")
 
     def __call__(self, causes: Mapping[int, str], total: int, name: str) -> None:
         """Refuse or record the bad rows among `total` of the dataset `name`."""
@@ -73,7 +73,7 @@ class BadRows:
         """Skip or refuse the bad `row` that a stream has just given. `causes` has all of its bad rows so far."""
         if not self.skips or len(causes) > MAX_BAD * max(max(causes) + 1, _STREAM_START):
             raise refusal(causes, max(causes) + 1)
-        self.record([_record(row, causes[row], name)])
+        self.record([_record(row, causes[row], name)], in_stream=True)
 
 
 def _record(row: int, cause: str, name: str) -> dict[str, Any]:

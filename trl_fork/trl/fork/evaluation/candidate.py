@@ -30,6 +30,8 @@ from ..tokens.render import Encoded, Renderer
 from .decoding import Answer, answering, batches_of, generation_config
 from .journal import Journal
 from .questions import Question
+from .rows import EvalRows
+from .versions import model_version
 
 
 def is_reward_model(path: str) -> bool:
@@ -39,12 +41,6 @@ def is_reward_model(path: str) -> bool:
         raise ValueError(f"There is no model or adapter at {path!r}. Give a stage's output folder, or a Hub id.")
     config = json.loads(Path(cached_file(path, name)).read_bytes())
     return config.get("task_type") == "SEQ_CLS" or "SequenceClassification" in str(config.get("architectures"))
-
-
-def _version(path: str, model: PreTrainedModel) -> object:
-    """Something that changes when the model at `path` does."""
-    weights = sorted(file for pattern in ("*.safetensors", "*.bin") for file in Path(path).glob(pattern))
-    return path, getattr(model.config, "_commit_hash", None), [file.stat().st_mtime_ns for file in weights]
 
 
 def _merged_if_exact(model: PreTrainedModel) -> Any:
@@ -64,28 +60,28 @@ def _contents(rows: list[Encoded]) -> list[bytes]:
 
 
 class Candidate:
-    def __init__(self, path: str, args: SFTConfig, dtype: str, journal: Journal, has_media: bool = False) -> None:
+    def __init__(self, path: str, args: SFTConfig, loading: dict[str, Any], journal: Journal, rows: EvalRows) -> None:
         self.path, self.args, self.journal = path, args, journal
         self.is_reward_model = is_reward_model(path)
         trust = {"trust_remote_code": args.trust_remote_code}
-        options = trust | {"dtype": dtype} | ({"device_map": None} if args.world_size > 1 else {})
+        options = trust | loading | ({"device_map": None} if args.world_size > 1 else {})
         self.model = load_stage(path, self.is_reward_model, **options).eval()
         if not self.is_reward_model:
             self.model = _merged_if_exact(self.model)
             add_fused_lm_head(self.model.get_base_model() if is_peft_model(self.model) else self.model)
         self.renderer = Renderer(load_processor(self.model, get_config_model_id(self.model.config), **trust))
-        self.trainer = transformers.Trainer(self.model, args)  # which puts the model on its device
-        self.version = _version(path, self.model), dtype
-        self.shares = args.prefix_sharing and self._try_sharing(has_media)
+        with swapped(self.model, is_quantized=False):  # `Trainer` refuses a quantized model, which it could not train
+            self.trainer = transformers.Trainer(self.model, args)  # it puts the model on its device
+        self.version = model_version(path), loading, rows.media
+        self.shares = args.prefix_sharing and self._try_sharing(rows.has_media)
 
     def _try_sharing(self, has_media: bool) -> bool:
         """Share prefixes if that is exact for this model."""
         with suppress(ValueError):
             set_prefix_sharing(self.trainer, [self.model], True, has_media)
-            sharing = sharing_of(self.model)
-            assert sharing is not None
-            sharing.try_out(self.model.device)
-            return True
+            if sharing := sharing_of(self.model):
+                sharing.try_out(self.model.device)
+                return not sharing.is_off
         set_prefix_sharing(self.trainer, [self.model], False)
         return False
 

@@ -59,7 +59,7 @@ def evaluate_questions(
     with forked_rng(args.device, args.seed + replica(trainer)[0]):
         answers = generate_answers(trainer, renderer, questions)
         if args.should_save:
-            write_generations(args.output_dir, prefix, trainer.state.global_step, questions, answers)
+            write_generations(trainer, prefix, questions, answers)
         metrics = _text_metrics(questions, answers, args.generation_metrics)
         predictions = _padded([answer.ids for answer in answers], generation_config(trainer, tokenizer).pad_token_id)
         labels = _label_ids(questions, tokenizer)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..adapters.folders import has_file
-from ..common.escaping import json_line
+from ..common.escaping import json_line, warn
 from .output import whole_file
 from .results import Result
 from .rewarding import REWARD
@@ -18,6 +18,8 @@ from .rows import EvalRows
 
 Record = dict[str, Any]
 
+RESULT_FILES = ("metrics.json", "rows.jsonl", "baseline_rows.jsonl")
+_LATER_FIELDS = ("media", "rewards", "seed")  # of metrics.json
 _MEASURES = {"loss", "tokens", "bytes", "chosen_score", "rejected_score", "never_stopped", "length"}
 _MEASURES |= {"prompt", "prediction", "reasoning", "reference"}
 # What a spreadsheet would run as a formula: text that starts like one, and is not just a number
@@ -95,11 +97,14 @@ def read_results(folder: str, run: Record) -> Result:
     except ValueError as error:
         raise ValueError(f"{folder} does not hold the files of `trl evaluate` ({error}). Give the model.") from error
     # Without a hash of the rows, only the dataset's name says which they were
-    names = ("rows", "data", "generation_kwargs") if "data" in summary else ("rows", "dataset")
+    names: tuple[str, ...] = ("rows", "data", "generation_kwargs") if "data" in summary else ("rows", "dataset")
+    names += tuple(name for name in _LATER_FIELDS if name in summary)
+    if unknown := [name for name in _LATER_FIELDS if name not in summary and run[name] is not None]:
+        warn(f"{folder} does not record its {unknown}. If they have changed, give the model itself as --baseline.")
     if differing := [name for name in names if summary.get(name) != run[name]]:
         raise ValueError(
-            f"{folder} was scored with other `{differing[0]}`, so it cannot be compared. Use the same data and generation "
-            "options, or give the model itself as --baseline."
+            f"{folder} was scored with other `{differing[0]}`, so it cannot be compared. Use the same data, rewards and "
+            "generation options, or give the model itself as --baseline."
         )
     kept = [name for name in records[0] if name in _MEASURES or name.startswith(REWARD)]
     measures = {name: [record[name] for record in records] for name in kept}

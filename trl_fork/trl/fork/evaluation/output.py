@@ -1,5 +1,6 @@
 """The file of generations that each evaluation leaves."""
 
+import itertools
 import math
 import os
 import re
@@ -8,7 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from ..common.escaping import json_line
+from transformers import Trainer
+
+from ..common.escaping import json_line, warn
 from .decoding import Answer
 from .questions import Question
 
@@ -47,11 +50,22 @@ def whole_file(path: Path, encoding: str = "utf-8") -> Iterator[TextIO]:
         partial.unlink(missing_ok=True)
 
 
-def write_generations(
-    output_dir: str, prefix: str, step: int, questions: list[Question], answers: list[Answer]
-) -> None:
+def _own_path(trainer: Trainer, stem: str) -> Path:
+    """The file of another run's evaluation stays, and this one's then gets a number."""
+    folder, run = Path(trainer.args.output_dir, "generations"), getattr(trainer, "_trl_last_run", None)
+    path = folder / f"{stem}.jsonl"
+    replaces = trainer.args.overwrite_output_dir or (run is not None and run.claim.goes_on)
+    written = vars(trainer).setdefault("_trl_generations", {})
+    if path not in written and path.exists() and not replaces:
+        numbered = (folder / f"{stem}.{number}.jsonl" for number in itertools.count(2))
+        written[path] = next(other for other in numbered if not other.exists())
+        warn(f"{path} is from another run, so the generations are in {written[path].name}.")
+    return written.setdefault(path, path)
+
+
+def write_generations(trainer: Trainer, prefix: str, questions: list[Question], answers: list[Answer]) -> None:
     """Write `generations/<prefix>-step-<step>.jsonl`."""
     name = re.sub(r'[\x00-\x1f%/\\:*?"<>|]', lambda match: f"%{ord(match[0]):02X}", prefix)
     has_reasoning = any(answer.reasoning is not None for answer in answers)
-    with whole_file(Path(output_dir, "generations", f"{name}-step-{step}.jsonl")) as file:
+    with whole_file(_own_path(trainer, f"{name}-step-{trainer.state.global_step}")) as file:
         file.writelines(_line(*pair, has_reasoning) for pair in zip(questions, answers, strict=True))

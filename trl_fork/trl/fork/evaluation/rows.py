@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ..common.escaping import listed, warn
@@ -17,6 +18,7 @@ from ..data.media.rows import Row, has_media
 from ..data.media.scanning import undecoded
 from ..data.sources.additions import AS_GIVEN
 from ..data.task import Task
+from .versions import media_version
 
 
 @dataclass
@@ -34,6 +36,10 @@ class EvalRows:
     @property
     def has_media(self) -> bool:
         return any(map(has_media, self.read))
+
+    @cached_property
+    def media(self) -> str | None:
+        return media_version(self.read)
 
     def digest(self, text_field: str) -> str:
         """A hash of what a model gets of the rows."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ...checkpoints.finite import local_part
+from ...common.isolation import local_part
 
 
 _TENSORS, _VALUES = 32, 4096

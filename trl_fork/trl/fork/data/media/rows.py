@@ -109,6 +109,14 @@ def _source(part: dict[str, Any]) -> Any:
     return part[key]["url"] if isinstance(part[key], dict) and "url" in part[key] else part[key]
 
 
+def media_sources(row: Row) -> list[Any]:
+    """The images, videos and frames of a row, as they are given."""
+    parts = [part for column in CHAT_COLUMNS for part in _parts(row.get(column))]
+    given = [*_column(row, "image"), *_column(row, "video"), *map(_source, parts)]
+    flat = [item for source in given for item in (source if isinstance(source, list) else [source])]
+    return [item for item in flat if item is not None]
+
+
 def has_unlisted_media(row: Row) -> bool:
     """Whether the row has media other than the images of its `image` or `images` column."""
     parts = [part for column in CHAT_COLUMNS for part in _parts(row.get(column)) if part.get("type") in _PART_KINDS]
