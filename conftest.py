@@ -14,6 +14,7 @@ from tests.support.hub_stand_ins import hub_stand_ins  # noqa: F401
 
 os.environ |= dict.fromkeys(["HF_HUB_OFFLINE", "HF_DATASETS_DISABLE_PROGRESS_BARS", "TRL_EXPERIMENTAL_SILENCE"], "1")
 os.environ["USE_HUB_KERNELS"] = "0"  # on a GPU, transformers would download them
+os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # `torch_compile` turns TF32 on for the rest of the process
 
 
 def _problem(project):
@@ -38,13 +39,3 @@ def pytest_sessionstart():
         problem = str(error)
     if problem:
         raise pytest.UsageError(problem)
-
-
-@pytest.fixture(autouse=True)
-def exact_products():
-    """`torch_compile` turns TF32 on for the whole process."""
-    import torch
-
-    before = torch.backends.fp32_precision
-    yield
-    torch.backends.fp32_precision = before

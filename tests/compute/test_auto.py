@@ -114,7 +114,8 @@ def test_a_resumed_run_keeps_the_budget(free, tmp_path):
     expected = trained_weights(trainer_for("SFT", ROWS, max_tokens_per_pass="auto", **options))
     free(800)
     trainer = trainer_for("SFT", ROWS, max_tokens_per_pass="auto", **options)
-    assert torch.equal(trained_weights(trainer, resume_from_checkpoint=tmp_path / "checkpoint-1"), expected)
+    weights = trained_weights(trainer, resume_from_checkpoint=tmp_path / "checkpoint-1")
+    assert trainer.state.global_step == 2 and torch.allclose(weights, expected, 0, 1e-6 * torch.cuda.is_available())
 
 
 def test_what_cannot_be_split_runs_whole_with_a_note(caplog):

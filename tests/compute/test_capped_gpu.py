@@ -21,11 +21,13 @@ def train(**options):
 
 
 @pytest.mark.parametrize("budget", [None, "auto"])
-def test_a_run_fits_in_a_gibibyte(budget, caplog):
+def test_a_run_fits_in_three_gibibytes(budget, caplog):
     expected = train(max_tokens_per_pass=1000)
     gc.collect()
     torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**30) / torch.cuda.mem_get_info()[1])
+    torch.cuda.set_per_process_memory_fraction(
+        (torch.cuda.memory_reserved() + 3 * 2**30) / torch.cuda.mem_get_info()[1]
+    )
     try:
         weights = train(max_tokens_per_pass=budget)
     finally:

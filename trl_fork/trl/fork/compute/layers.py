@@ -15,6 +15,37 @@ from torch import Tensor, nn
 from ..common.isolation import swapped
 
 
+class _FrozenLora(torch.autograd.Function):
+    """A frozen layer and its LoRA as one node, whose backward pass scales and sums inside its products too."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, base: nn.Linear, down: Tensor, up: Tensor, scale: float) -> Tensor:
+        down, up = down.to(rows.dtype), up.to(rows.dtype)
+        narrow = F.linear(rows, down)
+        ctx.save_for_backward(rows, down, up, narrow)
+        ctx.weight, ctx.scale = base.weight, scale
+        return F.linear(rows, base.weight, base.bias).addmm_(narrow, up.T, alpha=scale)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        rows, down, up, narrow = ctx.saved_tensors
+        of_narrow = torch.empty_like(narrow).addmm_(gradient, up, beta=0, alpha=ctx.scale)
+        of_up = torch.empty_like(up).addmm_(gradient.T, narrow, beta=0, alpha=ctx.scale)
+        of_rows = (gradient @ ctx.weight).addmm_(of_narrow, down) if ctx.needs_input_grad[0] else None
+        return of_rows, None, of_narrow.T @ rows, of_up, None
+
+
+def _is_frozen_in(base: nn.Module, x: Tensor) -> bool:
+    """Whether `base` is a plain layer that does not train, and that computes in the precision of `x`."""
+    if type(base) is not nn.Linear or "forward" in vars(base):
+        return False
+    device = x.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+    is_frozen = not base.weight.requires_grad and (base.bias is None or not base.bias.requires_grad)
+    return is_frozen and base.weight.dtype == x.dtype == dtype
+
+
 def _lora_forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """PEFT casts the input up to the adapter's float32, autocast casts it back, and scaling and adding are two more passes."""
     names = [name for name in layer.active_adapters if name in layer.lora_A]
@@ -25,6 +56,8 @@ def _lora_forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if x.dtype != down.dtype and not torch.is_autocast_enabled(x.device.type):
         return type(layer).forward(layer, x)
     rows = x.reshape(-1, x.size(-1))
+    if isinstance(layer.lora_dropout[name], nn.Identity) and _is_frozen_in(layer.base_layer, x):
+        return _FrozenLora.apply(rows, layer.base_layer, down, up, layer.scaling[name]).unflatten(0, x.shape[:-1])
     result = layer.base_layer(rows)
     narrow = F.linear(layer.lora_dropout[name](rows), down).to(result.dtype)
     # A quantized layer's output may be a view
