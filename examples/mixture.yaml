@@ -6,7 +6,6 @@ datasets:
   - path: examples/data/capitals_train.jsonl
     max_rows: 12
 test_split_size: 0.25
-assistant_only_loss: true
 use_peft: true
 num_train_epochs: 1
 output_dir: out/mixture

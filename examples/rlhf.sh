@@ -5,7 +5,7 @@ gpus=${CUDA_VISIBLE_DEVICES-0}
 export CUDA_VISIBLE_DEVICES=${gpus%%,*} # the batch sizes are for one device
 
 trl sft --config examples/rlhf.yaml --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct --use_peft \
-  --dataset_name examples/data/chats.jsonl --assistant_only_loss --learning_rate 1e-3 --output_dir out/sft
+  --dataset_name examples/data/chats.jsonl --learning_rate 1e-3 --output_dir out/sft
 
 trl reward --config examples/rlhf.yaml --model_name_or_path out/sft --use_peft \
   --dataset_name examples/data/preferences.jsonl --test_split_size 0.25 --num_train_epochs 2 \

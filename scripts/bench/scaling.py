@@ -18,11 +18,10 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokeniz
 from tests.support.tiny_checkpoints import assistant, checkpoint, image, user
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from trl.data_files import load_data_file
-from trl.fork.data.layouts.reader import Reader, read
+from trl.fork.data.layouts.reader import Reader
 from trl.fork.data.sources.mixture import Mixture, mix
 from trl.fork.data.sources.sources import Entry, Loading
 from trl.fork.data.task import Task
-from trl.fork.hooks.labels import watch_sample
 
 from .harness import SMOLLM, arguments, print_row, sampled_memory, timed
 
@@ -53,23 +52,18 @@ def _measured(step: Callable[[], Any]) -> tuple[float, float, Any]:
 
 
 def labels(folder: Path) -> None:
-    print_row(
-        "rows", "preparation s", "reading s", "Alpaca s", "Alpaca MiB", "default check s", "check s", "check MiB"
-    )
+    print_row("rows", "preparation s", "with no check s", "MiB", "report s")
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
     model = checkpoint(vocab_size=len(tokenizer))
     for count in (10_000, 100_000):
         dataset = datasets.Dataset.from_generator(_chats, gen_kwargs={"count": count})
-        reading, _ = timed(partial(read, dataset, "sft"))
-        alpaca = datasets.Dataset.from_generator(_alpaca, gen_kwargs={"count": count})
-        converting, converting_memory, _ = _measured(partial(read, alpaca, "sft"))
-        args = SFTConfig(**arguments())
-        preparing, trainer = timed(partial(SFTTrainer, model, args, None, dataset, None, tokenizer))
-        sampling, _ = timed(partial(watch_sample, trainer))
-        checking, checking_memory, report = _measured(trainer.check_labels)
+        checked, unchecked = (SFTConfig(**arguments(check_dataset_labels=check)) for check in (None, False))
+        bare, _ = timed(partial(SFTTrainer, model, unchecked, None, dataset, None, tokenizer))
+        preparing, memory, trainer = _measured(partial(SFTTrainer, model, checked, None, dataset, None, tokenizer))
+        reporting, report = timed(trainer.check_labels)
         if report.findings or report.rows != count:
             raise SystemExit(str(report))
-        print_row(count, preparing, reading, converting, converting_memory, sampling, checking, checking_memory)
+        print_row(count, preparing, bare, memory, reporting)
 
 
 def images(folder: Path) -> None:
@@ -111,7 +105,7 @@ def files(folder: Path) -> None:
 
 
 def _mix(entries: list[Entry]) -> Mixture:
-    return mix(Loading(Reader(Task.SFT)).sources(entries))
+    return mix(entries, Loading(Reader(Task.SFT)))
 
 
 def mixtures(folder: Path) -> None:

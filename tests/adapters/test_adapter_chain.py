@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from datasets import Dataset
+from transformers import AutoModelForCausalLM
 
 from tests.support.adapter_runs import IDS, PAIRS, adapter_folder, logits, new_lora, peft, saved, trainer_for
 from tests.support.tiny_checkpoints import checkpoint, load, logged
@@ -151,11 +152,11 @@ def test_a_stacked_lora_hooks_each_weight_once():
     assert max(len(weight._backward_hooks or ()) for weight in trainer.model.parameters()) == 1
 
 
-def test_a_dora_says_how_it_is_to_be_loaded(caplog):
+def test_a_dora_loads_as_it_was_trained():
     trainer = build(
         "sft", [{"text": "Hi"}], peft_config=peft.LoraConfig(task_type="CAUSAL_LM", use_dora=True), learning_rate=0.1
     )
     trainer.train(), trainer.save_model()
-    assert "AutoPeftModelForCausalLM" in caplog.text
-    loaded = peft.AutoPeftModelForCausalLM.from_pretrained(trainer.args.output_dir)
-    torch.testing.assert_close(logits(loaded), logits(trainer.model), atol=1e-4, rtol=1e-4)
+    for kind in (peft.AutoPeftModelForCausalLM, AutoModelForCausalLM):
+        loaded = kind.from_pretrained(trainer.args.output_dir)
+        torch.testing.assert_close(logits(loaded), logits(trainer.model), atol=1e-4, rtol=1e-4)

@@ -47,4 +47,31 @@ def test_a_half_precision_base_is_rounded_once_and_the_difference_is_of_what_was
     difference = (written(ids).logits - adapter(ids).logits).abs().max()
     assert f"in bfloat16, its logits differ from the adapter's by up to {difference:.2g}." in capsys.readouterr().out
     for name, weight in adapter.merge_and_unload().state_dict().items():
-        assert written.state_dict()[name].equal(weight.bfloat16().float())
+        assert ((written.state_dict()[name] - weight).abs() <= weight.abs() * 2**-7).all()  # one of its two neighbours
+
+
+def test_an_update_below_the_spacing_of_bf16_is_kept(tmp_path, capsys):
+    AutoModelForCausalLM.from_pretrained(checkpoint(hidden_size=256), dtype=torch.bfloat16).save_pretrained(
+        tmp_path / "base"
+    )
+
+    def weights(model):
+        return torch.cat([weight.flatten() for name, weight in model.state_dict().items() if "q_proj" in name])
+
+    base = AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=torch.float32)
+    before = weights(base)
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, lora_alpha=0.004)
+    adapter = peft.get_peft_model(base, config)
+    adapter.save_pretrained(tmp_path / "adapter")
+    update = weights(adapter.merge_and_unload()) - before
+
+    def share(after):
+        return float((after - before) @ update / (update @ update))
+
+    for out in ("a", "b"):
+        assert main(["merge", "--model_name_or_path", f"{tmp_path}/adapter", "--output_dir", str(tmp_path / out)]) == 0
+    first, second = (
+        weights(AutoModelForCausalLM.from_pretrained(tmp_path / out, dtype=torch.float32)) for out in "ab"
+    )
+    assert share((before + update).bfloat16().float()) < 0.3 and share(first) == pytest.approx(1, abs=0.05)
+    assert first.equal(second) and f"kept {share(first):.0%} of the update" in capsys.readouterr().out

@@ -4,10 +4,11 @@ import shutil
 
 import pytest
 import torch
+from datasets import Dataset
 from peft import LoraConfig
 
 from tests.support.resumed_runs import rows_for
-from tests.support.tiny_checkpoints import checkpoint, logged
+from tests.support.tiny_checkpoints import assistant, checkpoint, load, logged, user
 from tests.support.trainers import build, trained_weights
 from trl import SFTConfig, TrlParser
 
@@ -68,12 +69,75 @@ def test_no_checkpoint(options):
     [
         (rows_for("sft").select([1, 0, 2, 3, 4, 5, 6]), {}, "has other rows or tokens"),
         (rows_for("sft"), {"gradient_accumulation_steps": 2}, "`gradient_accumulation_steps` was 1 and is 2"),
+        (rows_for("sft"), {"seed": 7}, "`seed` was 42 and is 7"),
     ],
 )
-def test_another_run_gets_a_warning(options, caplog, rows, change, message):
+def test_another_run_is_refused_unless_it_is_asked_for(options, caplog, rows, change, message):
     build("sft", rows_for("sft"), **options).train()
-    build("sft", rows, **options | change | {"max_steps": 4}).train(True)
+    with pytest.raises(ValueError, match=f"{message}.*`resume_anyway`"):
+        build("sft", rows, **options | change | {"max_steps": 4}).train(True)
+    assert build("sft", rows, resume_anyway=True, **options | change | {"max_steps": 4}).train(True).global_step == 4
     assert message in caplog.text
+
+
+def test_one_edited_row_in_thousands_and_another_stream_are_other_data(options):
+    rows = [{"text": f"Row {at}"} for at in range(3000)]
+    build("sft", rows, **options).train()
+    with pytest.raises(ValueError, match="other rows"):
+        build("sft", [*rows[:1501], {"text": "Row X"}, *rows[1502:]], **options).train(True)
+    streams = [Dataset.from_list(part).to_iterable_dataset() for part in (rows[:9], rows[9:18])]
+    build("sft", streams[0], overwrite_output_dir=True, **options).train()
+    with pytest.raises(ValueError, match="other rows"):
+        build("sft", streams[1], **options).train(True)
+
+
+def test_an_adapter_on_another_base_is_refused(options):
+    build("sft", rows_for("sft"), peft_config=LoraConfig(), **options).train()
+    other = load()[0]
+    other.model.layers[0].self_attn.q_proj.weight.data *= 2
+    with pytest.raises(ValueError, match="another base"):
+        build("sft", rows_for("sft"), other, peft_config=LoraConfig(), **options).train(True)
+
+
+@pytest.mark.parametrize("name", ["sft", "dpo"])
+def test_the_same_rows_in_a_step_may_be_batched_in_another_way(options, name):
+    options |= {"optim": "sgd", "max_steps": 6, "per_device_train_batch_size": 4}
+    unbroken = trained_weights(build(name, rows_for(name, 16), **options))
+    options |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    start = f"{options['output_dir']}/checkpoint-2"
+    resumed = trained_weights(build(name, rows_for(name, 16), **options), resume_from_checkpoint=start)
+    torch.testing.assert_close(resumed, unbroken, atol=1e-6, rtol=0)
+
+
+def test_a_changed_weight_decay_applies(options):
+    options |= {"lr_scheduler_type": "constant", "max_steps": 1}
+    trainer = build("sft", rows_for("sft"), **options)
+    trainer.train()
+    start, ends = trainer.model.lm_head.weight.detach(), []
+    for decay in (0.0, 0.5):
+        trainer = build("sft", rows_for("sft"), **options | {"max_steps": 2, "weight_decay": decay})
+        trainer.train(f"{options['output_dir']}/checkpoint-1")
+        ends.append(trainer.model.lm_head.weight.detach())
+    torch.testing.assert_close(ends[0] - ends[1], 1e-2 * 0.5 * start, atol=1e-7, rtol=0)
+
+
+def test_the_schedule_goes_on_after_save_only_model(options):
+    rates = []
+    for start in (None, f"{options['output_dir']}/checkpoint-1"):
+        trainer = build("sft", rows_for("sft"), save_only_model=True, **options)
+        trainer.train(start)
+        rates.append(logged(trainer, "learning_rate"))
+    assert rates[0] == rates[1] == pytest.approx([1e-2, 2e-2 / 3, 1e-2 / 3])
+
+
+def test_an_option_that_is_not_set_is_the_checkpoints(options):
+    rows = [{"messages": user(f"Why {at}?") + assistant("So.")} for at in range(6)]
+    unbroken = trained_weights(build("sft", rows, assistant_only_loss=False, max_length=20, **options))
+    start = f"{options['output_dir']}/checkpoint-1"
+    trainer = build("sft", rows, resume_from_checkpoint=start, **options)
+    assert trained_weights(trainer, resume_from_checkpoint=start).equal(unbroken)
+    with pytest.raises(ValueError, match="`max_length` was 20 and is None.*`assistant_only_loss` was False"):
+        build("sft", rows, **options).train(start)
 
 
 @pytest.mark.parametrize("step", [1, 2, 4])
@@ -101,10 +165,10 @@ def test_a_changed_rate_is_honoured(options, caplog):
     start = trained_weights(build("sft", rows_for("sft"), **options))
     moves = []
     for rate in (1e-2, 1e-3):
-        trainer = build("sft", rows_for("sft"), **options | {"max_steps": 2, "learning_rate": rate, "adam_beta1": 0.5})
+        trainer = build("sft", rows_for("sft"), **options | {"max_steps": 2, "learning_rate": rate})
         moves.append(trained_weights(trainer, resume_from_checkpoint=f"{options['output_dir']}/checkpoint-1") - start)
     torch.testing.assert_close(moves[1] * 10, moves[0], atol=2e-6, rtol=0)
-    assert "`learning_rate` was 0.01 and is 0.001" in caplog.text and "is ignored: `adam_beta1` was 0.9" in caplog.text
+    assert "`learning_rate` was 0.01 and is 0.001" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -122,7 +186,7 @@ def test_a_reference_that_was_saved_over_is_refused(options, name, more):
     trainer.train()
     assert build(name, rows_for(name), folder, **options | more).train(True).global_step == 3
     trainer.save_model(folder)
-    with pytest.raises(ValueError, match="had another reference model"):
+    with pytest.raises(ValueError, match="had another base or reference model"):
         build(name, rows_for(name), folder, **options | more).train(True)
 
 

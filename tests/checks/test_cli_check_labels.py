@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -76,8 +77,8 @@ def test_a_missing_model_is_a_message(capsys):
 
 @pytest.mark.parametrize("more", [["--test_split_size", "1"], ["train.jsonl"], ["--trainer", "grpo"]])
 def test_a_warning_of_loading_counts_in_the_report(check, tmp_path, capsys, more):
-    rows = [{"messages": [{"role": "USER", "content": f"{number}?"}, *assistant("So.")]} for number in range(3)]
-    assert check(rows, *more) == 0
+    rows = [{"messages": user(f"{number}?") + assistant("So.")} for number in range(3)]
+    assert check([{"data": rows}], *more) == 0
     report = capsys.readouterr().out
     assert "WARNING file_warning\n" in report and "No findings" not in report
 
@@ -96,4 +97,4 @@ def test_a_row_that_is_skipped_in_a_batch_counts_in_the_report(check, tmp_path, 
     files = ["cut.png" if at == 7 else "whole.png" for at in range(12)]
     rows = [{"prompt": user(f"{at}?"), "completion": assistant("So."), "image": file} for at, file in enumerate(files)]
     assert check(rows, "--skip_bad_rows", model_type="qwen2_vl") == 0
-    assert "rows_skipped in 1 row (7)" in capsys.readouterr().out
+    assert re.search(r"rows_skipped in 1 row \(.*, line 8\)", capsys.readouterr().out)

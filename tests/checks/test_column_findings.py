@@ -1,8 +1,12 @@
+import contextlib
+import re
+
 import pytest
 from transformers import AutoTokenizer
 
 from tests.support.tiny_checkpoints import assistant, checkpoint, load, user
 from tests.support.trainers import build
+from trl.label_check import LabelCheckError
 
 
 QA = {"question": "Which one is a tree?", "answer": "B"}
@@ -60,10 +64,12 @@ def test_calls_given_as_text_are_lost_only_if_the_template_skips_them(writes_cal
 )
 def test_a_label_beside_text(column, values, is_label, caplog):
     trainer = build("sft", [{"text": f"Parcel {at}?", column: value} for at, value in enumerate(values)], max_steps=1)
-    trainer.train()
     mapping = f'{{"question": "text", "answer": "{column}"}}'
     assert [mapping in finding.message for finding in trainer.check_labels().findings] == [True] * is_label
-    assert (mapping in caplog.text) == is_label
+    stops = is_label and column not in ("kind", "stars")  # those are only taken for labels by their values
+    with pytest.raises(LabelCheckError, match=re.escape(mapping)) if stops else contextlib.nullcontext():
+        trainer.train()
+    assert (mapping in caplog.text) == (is_label and not stops)
 
 
 def test_a_warning_of_screening_counts_in_the_report(caplog):
@@ -73,5 +79,5 @@ def test_a_warning_of_screening_counts_in_the_report(caplog):
     model = load()[0]
     model.resize_token_embeddings(len(tokenizer))
     report = build("sft", rows, model, processing_class=tokenizer).check_labels()
-    assert "2 of 3 rows" in caplog.text and "No findings" not in str(report)
+    assert "2 rows (1, 2)" in caplog.text and "No findings" not in str(report)
     assert [(finding.code, finding.rows) for finding in report.findings] == [("context_differs", [1, 2])]

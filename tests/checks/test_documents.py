@@ -35,18 +35,17 @@ def test_each_file_is_one_row(caplog):
         load_data_file("docs/b.txt")
 
 
-def test_a_folder_gets_a_warning_with_the_pattern(tmp_path, caplog):
+def test_a_folder_is_read_as_its_documents(tmp_path):
     (tmp_path / "lines").mkdir()
     (tmp_path / "lines/train.txt").write_text(TEXT)
-    assert len(rows("lines")) == 4 and "--dataset_name 'lines/*.txt'" in caplog.text
+    assert list(rows("lines")["text"]) == list(rows("lines/*.txt")["text"]) == [TEXT]
 
 
 def test_the_share_that_is_cut_off_and_the_remedy(caplog):
     documents = [{"text": "a" * 98}, {"text": "b" * 18}]  # with BOS and EOS, 120 tokens
     trainer = build("sft", documents, max_length=20, max_steps=1)
     trainer.train()
-    (finding,) = trainer.check_labels().findings
-    assert all(part in text for part in ("bfd_split", "cut off is 66.7%") for text in (finding.message, caplog.text))
+    assert "`max_length` cuts off 66.7%" in str(trainer.check_labels()) and "truncated in 1 row (0)" in caplog.text
     report = build("sft", documents, max_length=20, packing=True, packing_strategy="bfd_split").check_labels()
     assert not report.findings and report.tokens == 120
 
@@ -63,6 +62,6 @@ def test_a_row_past_the_models_positions(name):
         {"completion": text} if name == "sft" else {"chosen": "a", "rejected": text} for text in ("b", "b" * 140)
     ]
     data, model = [{"prompt": "Hi"} | answer for answer in answers], checkpoint("gpt2", n_positions=128)
-    with pytest.raises(ValueError, match=r"up to 144 tokens in 1 row \(1\), but the model has only 128 positions"):
-        build(name, data, model)
+    with pytest.raises(ValueError, match=r"too_long in 1 row \(1\).*144 tokens for 128 positions"):
+        build(name, data, model).train()
     assert build(name, data, model, max_length=128, max_steps=1).train().global_step == 1

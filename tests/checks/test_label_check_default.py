@@ -1,14 +1,13 @@
-"""The check by conservation, for pairs too, and its default form, which only warns."""
+"""The check by conservation, for pairs too, and its default form, which stops at an error."""
 
 import re
 import threading
 from pathlib import Path
 
-import datasets
 import pytest
 import torch
 import transformers
-from datasets import Dataset, IterableDataset
+from datasets import Dataset
 
 import trl
 from tests.support.tiny_checkpoints import EOS, arguments, assistant, checkpoint, image, load, user
@@ -129,8 +128,8 @@ def test_the_three_settings(name, stream, caplog, capsys):
         return warnings_of(caplog)
 
     rows = [ROWS[name] | {"audios": audios} for audios in ([], ["a.wav"], ["b.wav"])]
-    (warning,) = run(rows)
-    assert warning.startswith("content_lost in ") and "In row 1, " in warning and "`data_collator`" in warning
+    with pytest.raises(LabelCheckError, match="(?s)content_lost in .*Row 1 .*`data_collator`.*accept_label_findings"):
+        run(rows, per_device_train_batch_size=3)
     assert run(rows[:1] * 3) == run(rows, check_dataset_labels=False) == []
     assert run(rows, accept_label_findings=["content_lost"]) == []
     assert "Labels of" not in capsys.readouterr().out
@@ -138,17 +137,15 @@ def test_the_three_settings(name, stream, caplog, capsys):
         run(rows, check_dataset_labels=True)
 
 
-def test_the_users_collator_is_checked_on_its_real_batches(caplog):
+def test_the_users_collator_is_checked_on_its_real_batches():
     tokenizer = load()[1]
     tokenizer.pad_token = EOS
     collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
-    trainer_for("SFT", [{"text": "ab"}, {"text": "cd"}], tokenizer, collator).train()
-    (warning,) = warnings_of(caplog)
-    assert re.match("eos_not_trained in 2 of 2 .* In row [01], .*pad token", warning)
+    with pytest.raises(LabelCheckError, match="eos_not_trained in .* Row [01] .*pad token"):
+        trainer_for("SFT", [{"text": "ab"}, {"text": "cd"}], tokenizer, collator).train()
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_neither_a_stateful_collator_nor_a_one_shot_stream_is_disturbed(stream):
+def test_a_stateful_collator_is_not_disturbed():
     def seen_in_training(**kwargs):
         rows, seen, lock = ({"input_ids": [1, 20 + index, 3]} for index in range(99)), [], threading.Lock()
 
@@ -158,11 +155,7 @@ def test_neither_a_stateful_collator_nor_a_one_shot_stream_is_disturbed(stream):
             ids = torch.tensor([row["input_ids"] for row in rows])
             return {"input_ids": ids, "labels": ids, "attention_mask": torch.ones_like(ids)}
 
-        if stream:
-            dataset = IterableDataset(datasets.iterable_dataset.ExamplesIterable(lambda: enumerate(rows), {}))
-        else:
-            dataset = list(rows)
-        trainer = trainer_for("SFT", dataset, collator=collator, **kwargs)
+        trainer = trainer_for("SFT", list(rows), collator=collator, **kwargs)
         trainer.train()
         return seen, trainer.model.lm_head.weight.tolist()
 

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.tiny_checkpoints import EOS, assistant, load, user
 from tests.support.trainers import build
+from trl.label_check import LabelCheckError
 
 
 ONLINE = pytest.mark.parametrize("name", ["grpo", "rloo"])
@@ -66,8 +67,13 @@ def test_a_sound_run(name):
         ({"prompt": user("Where?"), "solution": "<|box|>7"}, "special_tokens_stripped"),
     ],
 )
-def test_prompts(name, row, code):
+def test_prompts(name, row, code, caplog):
     tokenizer = load()[1]
     tokenizer.add_tokens(["<|box|>"], special_tokens=True)
-    findings = found(name, [{"prompt": user("?"), "solution": "7"}, row], processing_class=tokenizer, max_steps=1)
-    assert {key: finding.rows for key, finding in findings.items()} == {code: [1]}
+    rows, options = [{"prompt": user("?"), "solution": "7"}, row], {"processing_class": tokenizer, "max_steps": 1}
+    if code != "special_tokens_stripped":
+        with pytest.raises(LabelCheckError, match=rf"{code} in 1 row \(1\)"):
+            found(name, rows, **options)
+        options["accept_label_findings"] = [code]
+    assert build(name, rows, **options).train().global_step == 1
+    assert (f"{code} in 1 row (1)" in caplog.text) == (code == "special_tokens_stripped")

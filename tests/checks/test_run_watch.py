@@ -8,6 +8,7 @@ from transformers import TrainerCallback
 from tests.support.tiny_checkpoints import EOS, assistant, checkpoint, load, user
 from tests.support.trainers import build, trained_weights
 from tests.support.watched_runs import ROWS, codes
+from trl.label_check import LabelCheckError
 
 
 peft = pytest.importorskip("peft")
@@ -58,11 +59,13 @@ def test_no_warning(options, caplog):
     assert not [record.message for record in caplog.records if record.name.startswith("trl")]
 
 
-def test_the_advice_for_an_adapter_in_half_precision():
+def test_an_adapter_in_half_precision_trains_in_float32():
     config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
     model = peft.get_peft_model(load()[0].bfloat16(), config, autocast_adapter_dtype=False)
-    (finding,) = run("sft", model, learning_rate=1e-7).run_findings
-    assert "convert the trainable weights to float32" in finding.message and "use a LoRA" not in finding.message
+    before = {name: weight.float().clone() for name, weight in model.named_parameters() if weight.requires_grad}
+    assert not run("sft", model, learning_rate=1e-6).run_findings
+    for name, weight in before.items():
+        assert (model.get_parameter(name).cpu() != weight).float().mean() > 0.9
 
 
 @pytest.mark.parametrize("scale, steps, found", [(2.0**100, 5, 1), (2.0**24, 14, 0)])
@@ -93,9 +96,8 @@ def test_it_changes_no_number():
 
 def test_a_check_that_crashes_is_a_warning(monkeypatch, caplog):
     monkeypatch.setattr("trl.fork.checks.run.weights.WeightSample.moved", lambda self: 1 / 0)
-    monkeypatch.setattr("trl.fork.checks.labels.scan.Scan.add", lambda *args: [][0])
     assert run("sft").state.global_step == 4
-    assert "run stopped early: ZeroDivisionError" in caplog.text and "dataset stopped early: IndexError" in caplog.text
+    assert "run stopped early: ZeroDivisionError" in caplog.text
 
 
 @pytest.mark.parametrize("name", ROWS)
@@ -111,15 +113,14 @@ def test_eval_rows_that_are_trained_on(name):
 
 
 def test_a_target_that_matches_nothing():
-    trainer = run(
-        "sft", peft_config=peft.LoraConfig(target_modules=["q_proj", "v_prj"]), max_steps=1, learning_rate=1e-3
-    )
-    assert codes(trainer) == ["target_unmatched"] and "['v_prj']" in trainer.run_findings[0].message
+    with pytest.raises(LabelCheckError, match=r"target_unmatched.*\['v_prj'\]"):
+        run("sft", peft_config=peft.LoraConfig(target_modules=["q_proj", "v_prj"]))
 
 
-@pytest.mark.parametrize("model_type, expected", [("bloom", ["packing_leaks"]), ("llama", [])])
-def test_packing_without_position_ids(model_type, expected):
-    assert codes(run("sft", checkpoint(model_type), packing=True, max_steps=1)) == expected
+def test_packing_without_position_ids():
+    with pytest.raises(LabelCheckError, match="packing_leaks"):
+        run("sft", checkpoint("bloom"), packing=True)
+    assert not codes(run("sft", packing=True, max_steps=1))
 
 
 @pytest.mark.parametrize(
@@ -130,8 +131,12 @@ def test_more_findings_of_the_label_check(messages, code):
     assert [(finding.code, finding.rows) for finding in report.findings] == [(code, [1])]
 
 
-@pytest.mark.parametrize("name, advice", [("sft", "0.0002 to 0.001"), ("dpo", "1e-05 to 5e-05"), ("reward", None)])
-def test_a_lora_at_the_default_rate(name, advice):
-    found = run(name, peft_config=peft.LoraConfig(), max_steps=1).run_findings
-    assert [advice in finding.message for finding in found] == [True] * bool(advice)
-    assert not codes(run(name, peft_config=peft.LoraConfig(), max_steps=1, learning_rate=3e-4))
+@pytest.mark.parametrize("name, own, raised", [("sft", 2e-5, 2e-4), ("dpo", 1e-6, 1e-5), ("reward", 1e-4, 1e-4)])
+def test_a_lora_with_no_rate_gets_ten_times_that_of_all_weights(name, own, raised, caplog):
+    def rate(**options):
+        return run(name, max_steps=1, **options).optimizer.param_groups[0]["initial_lr"]
+
+    assert rate() == rate(peft_config=peft.LoraConfig(), learning_rate=float(str(own))) == own
+    assert "ten times" not in caplog.text
+    assert rate(peft_config=peft.LoraConfig()) == raised
+    assert ("ten times" in caplog.text) == (raised != own)

@@ -11,7 +11,7 @@ import transformers
 from datasets import Dataset
 
 from tests.support.tiny_checkpoints import EOS, assistant, checkpoint, image, load, run_two_processes, user
-from tests.support.trainers import build
+from tests.support.trainers import build, texts
 from trl.label_check import LabelCheckError
 
 
@@ -93,7 +93,7 @@ def test_clean_data_has_no_findings_and_the_loaders_count(rows, options):
 def test_a_planted_fault_is_found_alone_in_its_row(good, bad, code):
     (finding,) = trainer_for([good] * 5 + [bad, good], shuffle_dataset=True).check_labels().findings
     assert (finding.code, finding.rows, finding.count) == (code, [5], 1)
-    assert "In row 5," in finding.message and finding.excerpt
+    assert "Row 5 of the train dataset:" in finding.message and (finding.excerpt or code == "empty_completion")
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -119,17 +119,14 @@ def test_packing_names_the_rows_before_packing():
     assert found(trainer) == {"truncated": [6]} and "before packing" in str(trainer.check_labels())
 
 
-@pytest.mark.parametrize("cut, loses_stop", [(1, False), (2, True)])  # the template puts a newline after the stop
-def test_truncation_says_whether_the_stop_token_is_lost(cut, loses_stop):
+def test_a_row_that_is_cut_is_not_also_said_to_lack_its_stop_token():
     length = len(trainer_for(CHAT[:1]).train_dataset[0]["input_ids"])
-    (finding,) = trainer_for(CHAT[:1], max_length=length - cut).check_labels().findings
-    assert finding.code == "truncated" and ("stop token" in finding.message) == loses_stop
+    assert found(trainer_for(CHAT[:1], max_length=length - 2)) == {"truncated": [0]}
 
 
 def test_losing_every_row_is_an_error():
-    assert [finding.code for finding in trainer_for(PLAIN, max_length=4).check_labels().errors] == [
-        "no_trained_tokens"
-    ]
+    with pytest.raises(ValueError, match="No row of the train dataset is left.*max_length=4"):
+        trainer_for(PLAIN, max_length=4)
 
 
 def test_a_collator_that_masks_eos_with_the_padding():
@@ -151,14 +148,14 @@ def test_a_sorting_collator_that_labels_its_padding():
 
 
 def test_the_end_of_turn_must_stop_generation():
-    trainer = trainer_for([{"input_ids": [1, 20, 2]}])
-    assert found(trainer) == {"eos_not_trained": [0]}
-    trainer.model.generation_config.eos_token_id = [3, 2]
-    assert found(trainer) == {}
+    rows, model = [{"input_ids": [1, 20, 2]}], load()[0]
+    assert found(trainer_for(rows)) == {"eos_not_trained": [0]}
+    model.generation_config.eos_token_id = [3, 2]
+    assert found(build("sft", rows, model)) == {}
 
 
 def test_a_mask_that_is_asked_for_or_given_must_be_applied():
-    assert found(trainer_for(MESSAGES[:2], completion_only_loss=True)) == {"prompt_trained": [0, 1]}
+    assert found(trainer_for([{"text": "Oak."}], completion_only_loss=True)) == {"prompt_trained": [0]}
     masked = [{"input_ids": TOKENS["input_ids"], "completion_mask": [0, 0, 1, 1, 1]}]
     assert found(trainer_for(masked)) == {"prompt_trained": [0]}
     assert found(trainer_for(masked, completion_only_loss=True)) == {}
@@ -172,7 +169,8 @@ def test_roles_that_the_template_skips():
 
 def test_an_ignored_formatting_func():
     kwargs = {"formatting_func": lambda row: "Formatted."}
-    assert found(trainer_for(MESSAGES[:1], **kwargs)) == {"content_lost": [0]}
+    assert found(trainer_for([TOKENS], **kwargs)) == {"content_lost": []}
+    assert texts(trainer_for(MESSAGES[:1], **kwargs))[0][0] == f"<s>Formatted.{EOS}"
     assert found(trainer_for([{"question": "Hi"}], **kwargs)) == {}
 
 
@@ -186,7 +184,7 @@ def test_shipped_templates_raise_no_false_alarm(name):
     rows = [
         {"messages": user(" Hi ") + assistant("<think>\nHm.\n</think>\n\nYes") + user("Sure?") + assistant("Yes.")}
     ]
-    assert found(trainer_for(rows, tokenizer=tokenizer)) == ({"reasoning_dropped": [0]} if name == "qwen3" else {})
+    assert found(trainer_for(rows, tokenizer=tokenizer)) == {}
     assert found(trainer_for(CHAT, tokenizer=tokenizer)) == {}
 
 
@@ -307,7 +305,7 @@ def test_a_collator_that_fails_is_reported_with_the_row():
         return {"input_ids": ids, "labels": ids}
 
     trainer = trainer_for([TOKENS, TOKENS | {"input_ids": [1, 77, 21, 22, 3]}], data_collator=collate)
-    with pytest.raises(ValueError, match="fails on row 1 of the train dataset: unlucky"):
+    with pytest.raises(ValueError, match="Row 1 of the train dataset: the data collator fails on it: unlucky"):
         trainer.check_labels()
 
 

@@ -6,10 +6,10 @@ from collections import Counter
 import datasets
 import pytest
 
-from tests.support.tiny_checkpoints import assistant, chat_prompt, user
+from tests.support.tiny_checkpoints import EOS, assistant, chat_prompt, checkpoint, user
 from tests.support.trainers import build, texts
+from trl import SFTTrainer
 from trl.fork.commands.file_arguments import load_splits
-from trl.fork.data.layouts.reader import read
 from trl.scripts import grpo, sft
 
 
@@ -27,28 +27,46 @@ def files(tmp_path, monkeypatch):
         (tmp_path / name).write_text("\n".join(["text,topic", *lines]))
 
 
-def splits(flags, *more, name="a.csv", script=sft, columns=MAPPING):
+def parsed(flags, *more, name="a.csv", script=sft, columns=MAPPING):
     words = [*flags.split(), *more, "--dataset_name", name, "--dataset_columns", json.dumps(columns)]
     options, args, _, mixture = script.make_parser().parse_args_and_config([*words, "--use_cpu", "--bf16", "false"])
-    return load_splits(options, args, mixture, script.__name__.rpartition(".")[2])
+    return args, load_splits(options, args, mixture, script.__name__.rpartition(".")[2])
+
+
+def splits(*flags, **options):
+    return parsed(*flags, **options)[1]
+
+
+def said(dataset, column):
+    return [turns[-1]["content"] for turns in dataset[column]]
+
+
+def seen(args, dataset):
+    return [text for text, _ in texts(SFTTrainer(checkpoint(), args, train_dataset=dataset, eval_dataset=dataset))]
 
 
 @pytest.mark.parametrize("name", ["a.csv", "hub"])
 def test_each_value_gets_an_equal_share(name):
     train, test = splits("--max_rows 18 --stratify_by Topic --test_split_size 6", name=name)
-    assert Counter(train["topic"]) == dict.fromkeys(SIZES, 4) and Counter(test["topic"]) == dict.fromkeys(SIZES, 2)
-    assert not set(train["text"]) & set(test["text"])
+    assert Counter(said(train, "completion")) == dict.fromkeys(SIZES, 4) and Counter(
+        said(test, "completion")
+    ) == dict.fromkeys(SIZES, 2)
+    assert not set(said(train, "prompt")) & set(said(test, "prompt"))
 
 
 def test_a_value_with_too_few_rows_is_named(caplog):
-    assert Counter(splits("--max_rows 30 --stratify_by topic")[0]["topic"]) == {"late": 11, "charge": 11, "empty": 8}
+    assert Counter(said(splits("--max_rows 30 --stratify_by topic")[0], "completion")) == {
+        "late": 11,
+        "charge": 11,
+        "empty": 8,
+    }
     assert "'empty' gives 8" in caplog.text
 
 
 @pytest.mark.parametrize("more", ["", "--stratify_by topic"])
 def test_a_sample_is_seeded_and_a_later_stage_can_skip_it(more):
     def queries(flags):
-        return set(splits(f"{flags} {more}")[0]["text"])
+        return set(said(splits(f"{flags} {more}")[0], "prompt"))
 
     first = queries("--max_rows 12")
     assert first == queries("--max_rows 12") != queries("--max_rows 12 --data_seed 1")
@@ -60,26 +78,24 @@ def test_a_sample_is_seeded_and_a_later_stage_can_skip_it(more):
 @pytest.mark.parametrize("flags, name", [("", "a.csv"), ("--dataset_streaming", "a.csv"), ("", "hub")])
 def test_a_system_prompt(tmp_path, source, flags, name):
     (tmp_path / "system.txt").write_text("Be brief.\n", encoding="utf-8-sig")
-    for dataset in splits(
-        f"{flags} --eval_strategy steps" + " --dataset_eval_file a.csv" * (name == "a.csv"),
-        "--system_prompt",
-        source,
-        name=name,
-    ):
-        row = next(iter(read(dataset, "sft", MAPPING)))
-        assert row["prompt"] == [{"role": "system", "content": "Be brief."}, *user("Query 0 of late")]
+    flags += " --eval_strategy steps --max_steps 1" + " --dataset_eval_file a.csv" * (name == "a.csv")
+    args, parts = parsed(flags, "--system_prompt", source, name=name)
+    for dataset in parts:
+        assert "Be brief." not in str(next(iter(dataset)))
+        assert seen(args, dataset)[0].startswith(
+            f"<|im_start|>system\nBe brief.{EOS}\n{chat_prompt('Query 0 of late')}"
+        )
 
 
 def test_a_rows_own_system_prompt_wins(tmp_path):
     rows = [{"prompt": "Why?", "completion": "So.", "system": system} for system in ("Own.", "")]
     (tmp_path / "b.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    train, _ = splits("--system_prompt Given.", name="b.jsonl", columns={})
-    seen = [text for text, _ in texts(build("sft", train))]
+    args, (train, _) = parsed("--system_prompt Given.", name="b.jsonl", columns={})
     expected = [
         f"<|im_start|>system\n{system}<|im_end|>\n{chat_prompt('Why?')}So.<|im_end|>\n"
         for system in ("Own.", "Given.")
     ]
-    assert seen == expected
+    assert seen(args, train) == expected
 
 
 @pytest.mark.parametrize(
@@ -90,7 +106,6 @@ def test_a_rows_own_system_prompt_wins(tmp_path):
         ("--system_prompt gone.txt", MAPPING, "looks like a file"),
         ("--stratify_by topic", MAPPING, "Add --max_rows"),
         ("--stratify_by kind --max_rows 3", MAPPING, "names `kind`, but the columns"),
-        ("--stratify_by topic --max_rows 3 --dataset_streaming", MAPPING, "Leave out --dataset_streaming"),
         ("--max_rows 0", MAPPING, "from 1 up"),
         ("--skip_rows 50", MAPPING, "leaves none of the 50 rows"),
     ],

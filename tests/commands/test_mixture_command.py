@@ -35,6 +35,7 @@ def test_one_config_trains_on_three_files_and_reports_each(tmp_path, capsys):
     faq = {"path": "faq.csv", "dataset_columns": {"question": "q", "answer": "a"}}
     config = {"datasets": [{"path": "alpaca.json"}, {"path": "agent.jsonl", "max_rows": 10}, faq]}
     config |= {"test_split_size": 0.2, "skip_bad_rows": True, "model_name_or_path": checkpoint(), "max_steps": 1}
+    config |= {"accept_label_findings": ["content_lost"]}  # the tiny template writes no calls
     (tmp_path / "mix.yaml").write_text(yaml.dump(config))
     sft.main(*parse("--config", "mix.yaml", "--load_best_model_at_end"))
     log = json.loads((tmp_path / "out/checkpoint-1/trainer_state.json").read_text())["log_history"]
@@ -63,7 +64,7 @@ def test_a_transform_on_a_file_and_on_a_dataset(tmp_path):
     (tmp_path / "hub/train.jsonl").write_text('{"q": "Tree?", "a": "Oak"}')
     for name in ("hub", "hub/train.jsonl"):
         train, _ = splits("--dataset_name", name, "--dataset_transform", "mine.py:swap")
-        assert list(train) == [{"query": "Oak", "response": "Tree?"}]
+        assert [(row["prompt"][0]["content"], row["completion"][0]["content"]) for row in train] == [("Oak", "Tree?")]
 
 
 def test_a_misspelt_key_of_an_entry(tmp_path):

@@ -50,19 +50,19 @@ def rows_for(name, bad=(5, 9)):
 
 @pytest.mark.parametrize("name", ["sft", "dpo", "grpo"])
 def test_rows_that_the_template_refuses(name):
-    with pytest.raises(ValueError, match=r"(?s)Row 5 .*no such word.* Likewise 1 row \(9\).*--skip_bad_rows"):
+    with pytest.raises(ValueError, match=r"(?s)train.jsonl, line 6: .*no such word.* Likewise 10.*--skip_bad_rows"):
         trainer_for(name, rows_for(name))
     assert len(trainer_for(name, rows_for(name), "--skip_bad_rows").train_dataset) == 10
-    assert [(line["dataset"], line["row"]) for line in skipped()] == [("train", 5), ("train", 9)]
-    with pytest.raises(ValueError, match="Row 1 "):
+    assert [(line["file"], line["line"]) for line in skipped()] == [("data/train.jsonl", 6), ("data/train.jsonl", 10)]
+    with pytest.raises(ValueError, match="line 2: "):
         trainer_for(name, rows_for(name, range(1, 6)), "--skip_bad_rows")
 
 
 @pytest.mark.parametrize("name", ["sft", "grpo"])
 def test_in_the_middle_of_a_stream(name):
     trainer = trainer_for(name, rows_for(name), "--skip_bad_rows --dataset_streaming")
-    assert not skipped() and trainer.train().global_step == 3
-    assert len(list(trainer.train_dataset)) == 10 and sorted(line["row"] for line in skipped()) == [5, 9]
+    assert trainer.train().global_step == 3
+    assert len(list(trainer.train_dataset)) == 10 and sorted(line["line"] for line in skipped()) == [6, 10]
 
 
 def test_a_truncated_image(tmp_path):
@@ -74,12 +74,12 @@ def test_a_truncated_image(tmp_path):
     ]
     trainer = trainer_for("sft", rows, "--skip_bad_rows", "qwen2_vl")
     trainer.train()
-    assert [(line["row"], "cut.png" in line["cause"]) for line in skipped()] == [(7, True)]
+    assert [(line["line"], "cut.png" in line["cause"]) for line in skipped()] == [(8, True)]
 
 
 @pytest.mark.parametrize(
     "source, flags, places",
-    [("data/train.jsonl", "", [3, 8]), ("data", "", [2, 7]), ("data", "--dataset_streaming", [2, 7])],
+    [("data/train.jsonl", "", [3, 8]), ("data", "", [3, 8]), ("data", "--dataset_streaming", [3, 8])],
 )
 def test_rows_with_a_weight(source, flags, places):
     rows = [{"text": f"Row {at}", "weight": 0.5 if at in (2, 7) else 1.0} for at in range(12)]
@@ -87,4 +87,4 @@ def test_rows_with_a_weight(source, flags, places):
         with pytest.raises((SystemExit, ValueError), match=f"`weight: 0.5`.* Likewise .*{places[1]}"):
             trainer_for("sft", rows, source=source)
     assert len(list(trainer_for("sft", rows, f"--skip_bad_rows {flags}", source=source).train_dataset)) == 10
-    assert [line["line"] or line["row"] for line in skipped()] == places
+    assert [line["line"] for line in skipped()] == places

@@ -1,3 +1,4 @@
+import contextlib
 import subprocess
 
 import pytest
@@ -50,7 +51,7 @@ def test_no_model(flags):
 
 
 @pytest.mark.parametrize(
-    "more, warns",
+    "more, stops",
     [
         ("--lora_target_modules q_proj", True),
         ("--config lora.yaml", True),
@@ -58,6 +59,6 @@ def test_no_model(flags):
         ("--nproc_per_node 2 --standalone --nnodes=1 --accelerate_config zero2 --num_processes 2", False),
     ],
 )
-def test_what_goes_on_to_the_launch(flags, caplog, more, warns):
-    refuse_slips(sft.make_parser(), [*flags, *more.split()])
-    assert ("without --use_peft" in caplog.text) == warns
+def test_what_goes_on_to_the_launch(flags, more, stops):
+    with pytest.raises(SystemExit, match="without --use_peft") if stops else contextlib.nullcontext():
+        assert refuse_slips(sft.make_parser(), [*flags, *more.split()]) is None

@@ -18,14 +18,14 @@ PAIRS = [{"q": f"{number}?", "chosen": "Yes.", "rejected": "No" if number % 4 el
 @pytest.mark.parametrize(
     "script, columns, more, findings",
     [
-        (sft, {"question": "q", "answer": "chosen", "rejected": None}, "", "rate_too_low."),
+        (sft, {"question": "q", "answer": "chosen", "rejected": None}, "", "No findings."),
         (dpo, {"question": "q"}, "--learning_rate 1e-3", "identical_answers."),
         (reward, {"question": "q"}, "--accept_label_findings identical_answers", "No findings."),
         (
             grpo,
             {"question": "q", "answer": "chosen"},
             "--reward_funcs chrf --max_completion_length 3 --num_generations 2",
-            "rate_too_low.",
+            "No findings.",
         ),
     ],
 )

@@ -7,6 +7,7 @@ import datasets
 import pytest
 
 from tests.support.data_files import JSONL, ROWS, table
+from tests.support.reading import read
 from tests.support.tiny_checkpoints import assistant, image, user
 from trl.data_files import DataFileError, load_data_file
 from trl.fork.data.files.loader import is_data_file
@@ -22,7 +23,7 @@ FORMS = {
     "semicolons.CSV": (table(delimiter=";", quoting=csv.QUOTE_ALL), None),
     "pipes.csv": ("sep=|\n" + table(delimiter="|"), None),
     "excel-unicode.tsv": (table(delimiter="\t").encode("utf-16"), None),
-    "no-bom.csv": (table().encode("utf-16-le"), "utf-16-le"),
+    "no-bom.csv": (table().encode("utf-16-le"), ""),
     "windows.csv": (table().encode("cp1252"), "cp1252"),
     "header.csv": (table().replace("prompt,completion", " PROMPT , Completion"), None),
     "blank.csv": (table(lineterminator=",,\n\n,,,\n"), None),
@@ -84,11 +85,10 @@ def test_quotes_that_may_be_text_are_pointed_out(write, caplog):
     assert "line 2 has a cell in quotes" in caplog.text
 
 
-def test_roles_are_spelt_as_templates_expect(write, caplog):
+def test_roles_are_spelt_as_templates_expect(write):
     turns = [{"role": role, "content": "a"} for role in (" USER", "gpt", "narrator")]
-    (row,) = load_data_file(write("a.jsonl", json.dumps({"messages": turns})))
+    (row,) = read(load_data_file(write("a.jsonl", json.dumps({"messages": turns}))), "sft")
     assert [turn["role"] for turn in row["messages"]] == ["user", "assistant", "narrator"]
-    assert "'gpt' is read as 'assistant'" in caplog.text and "'narrator' is kept" in caplog.text
 
 
 def test_later_keys_and_mixed_values_are_kept(write):
@@ -146,7 +146,7 @@ def test_an_edited_file_is_read_again(write):
         ("a.csv", 'prompt,completion\na,"open\nb,c\n', "line 2: a quote"),
         ("a.csv", "prompt,completion,Prompt\na,b,c\n", "two columns are named 'prompt'"),
         ("a.csv", "prompt,completion,image\na,b,gone.png\n", "line 2: there is no file .*gone.png"),
-        ("a.csv", "text\nné\n".encode() + "né\n".encode("cp1252"), "line 3: this line is not UTF-8"),
+        ("a.csv", "text\nné\n".encode() + b"a\n" * 2**20 + b"n\xe9\n", "line 1048579: this is not valid utf-8"),
         ("a.csv", b"PK\x03\x04", "workbook"),
         ("a.xlsx", b"PK\x03\x04", "not a readable workbook"),
         ("a.ods", b"PK\x03\x04", "expected a .jsonl"),

@@ -13,32 +13,42 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.support.exports import ROWS, lines, save_sheet
+from tests.support.reading import read
 from tests.support.tiny_checkpoints import arguments, assistant, checkpoint, user
 from tests.support.tiny_families import merging_tokenizer, template
 from trl import SFTConfig, SFTTrainer
 from trl.data_files import DataFileError, load_data_file
-from trl.fork.commands.file_arguments import load_files, names_files
-from trl.fork.data.layouts.reader import read
+from trl.fork.commands.file_arguments import load_files
 from trl.scripts import dpo, sft
 
 
 CHAT = {"prompt": [{"content": "It's?", "role": "user"}], "completion": [{"content": "Oak.", "role": "assistant"}]}
 
 
-@pytest.mark.parametrize(
-    "text, encoding, guess",
-    [
-        ("Où est le café?", "cp1252", "cp1252"),
-        ("Привет, как дела?", "cp1251", "cp1251"),
-        ("你好，世界", "gbk", "gb18030"),
-    ],
-)
-def test_a_guessed_encoding_shows_a_line(write, caplog, text, encoding, guess):
-    content = "text\n" + "plain\n" * 60_000 + f'"{text}"\n'
-    assert load_data_file(write("a.csv", content.encode(encoding)))[-1] == {"text": text}
-    assert f"guessed the encoding {guess}" in caplog.text and text in caplog.text
-    caplog.clear()
-    assert load_data_file(write("b.csv", content))[-1] == {"text": text} and not caplog.text
+SENTENCES = {
+    "cp1252": "Où est le café? Il est déjà fermé, et l'élève a préféré rester à la bibliothèque.",
+    "cp1250": "Zażółć gęślą jaźń. Wczoraj poszliśmy z przyjaciółmi na długą wycieczkę w góry.",
+    "cp1251": "Привет, как дела? Вчера мы долго гуляли по городу и смотрели на реку.",
+    "koi8-r": "Привет, как дела? Вчера мы долго гуляли по городу и смотрели на реку.",
+    "cp1253": "Καλημέρα, πώς είστε; Χθες περπατήσαμε πολλή ώρα στην πόλη και είδαμε τη θάλασσα.",
+    "cp1254": "Günaydın, nasılsınız? Dün şehirde uzun süre yürüdük ve ağaçların altında çay içtik.",
+    "cp949": "안녕하세요, 잘 지내셨어요? 어제 우리는 도시를 오래 걸었고 강을 보았습니다.",
+    "big5": "你好，最近過得怎麼樣？昨天我們在城裡走了很久，還看了河邊的風景。",
+    "gbk": "你好，最近过得怎么样？昨天我们在城里走了很久，还看了河边的风景。",
+}
+
+
+@pytest.mark.parametrize("encoding", SENTENCES)
+def test_a_guessed_encoding_is_right_and_shows_a_line(write, caplog, encoding):
+    text = SENTENCES[encoding]
+    content = "text\n" + f'"{text}"\n' * 5
+    assert list(load_data_file(write("a.csv", content.encode(encoding)))["text"]) == [text] * 5
+    assert "guessed the encoding" in caplog.text and text[:10] in caplog.text
+
+
+def test_utf_8_whose_first_accent_comes_after_megabytes(write, caplog):
+    content = "text\n" + ("plain " * 200 + "\n") * 3000 + "café\n"
+    assert load_data_file(write("a.csv", content))[-1] == {"text": "café"} and not caplog.text
 
 
 @pytest.mark.parametrize("spell", [json.dumps, repr])
@@ -92,11 +102,9 @@ def test_parquet_classes_decimals_and_maps(write, tmp_path):
 @pytest.mark.parametrize(
     "name, content, rows, note",
     [
-        ("a.csv", "prompt,completion,id\na,b,1\nc,d", [["a", "b", "1"], ["c", "d", None]], "line 3 has 2 of 3 cells"),
         ("a.tsv", 'prompt\tcompletion\na\t"b\nc\td"\n', [["a", '"b'], ["c", 'd"']], "kept as text"),
         ("a.csv", 'id,text\n1,hi\n2,"Menu\nMessages\nExit"\n', [["1", "hi"], ["2", "Menu\nMessages\nExit"]], ""),
         ("a.csv", "question,answer\nWhat is it?,Text\n", [["What is it?", "Text"]], ""),
-        ("a.csv", "text,labels\ngood,1\nbad,0\n", [["good"], ["bad"]], "`labels` is left out"),
         (
             "a.csv",
             "Instruction;Input;Output\nAdd.;007;1.50\n;Hi;Yo\n",
@@ -159,21 +167,10 @@ def test_a_layout_reads_from_a_file_as_from_a_dataset(write, name, task, row, co
     assert list(read(from_file, task, columns)) == list(read(datasets.Dataset.from_list([row]), task, columns))
 
 
-def test_a_workbook_as_the_sheet_shows_it(write, tmp_path):
+def test_a_workbooks_cells_are_their_plain_values(write, tmp_path):
     day = datetime.datetime(2024, 1, 2, 15, 4)
-    cells = [
-        (7, "000", "007"),
-        (1.5, "0.00", "1.50"),
-        (0.125, "0%", "13%"),
-        (1234.5, '"$"#,##0.00', "$1,234.50"),
-        (42, "General", "42"),
-    ]
-    cells += [
-        (0.1 + 0.2, "General", "0.3"),
-        (True, "General", "TRUE"),
-        (day, "d mmm yyyy", "2 Jan 2024"),
-        (day, "h:mm AM/PM", "3:04 PM"),
-    ]
+    cells = [(5, '0 "%"', "5"), (1.5, "0.00", "1.5"), (42, "General", "42"), (0.1 + 0.2, "General", "0.3")]
+    cells += [(True, "General", "TRUE"), (day, 'hh:mm "Uhr"', "2024-01-02 15:04:00"), ("007", "@", "007")]
     rows = [["Prompt", "Completion"], *(["?", value] for value, _, _ in cells)]
     path = save_sheet(tmp_path / "a.xlsx", rows, [code for _, code, _ in cells])
     assert list(load_data_file(path)["completion"]) == [shown for _, _, shown in cells]
@@ -198,10 +195,11 @@ def parse(script, *args):
     return script.make_parser().parse_args_and_config(["--use_cpu", "--report_to", "none", *args])
 
 
-def test_a_folder_of_tables_points_to_a_pattern(write, tmp_path, caplog):
-    write("a.csv", "text\n007\n")
-    script_args, _, _, mixture = parse(sft, "--dataset_name", str(tmp_path))
-    assert not names_files(script_args, mixture) and f"'{tmp_path}/*.csv'" in caplog.text
+def test_a_folder_is_read_as_its_files_are(write, tmp_path):
+    (tmp_path / "rows").mkdir()
+    write("rows/a.csv", "text\n007\n")
+    script_args, args, _, mixture = parse(sft, "--dataset_name", str(tmp_path / "rows"))
+    assert list(load_files(script_args, args, "sft", mixture)["train"]["text"]) == ["007"]
 
 
 @pytest.mark.parametrize("streaming", ["false", "true"])
@@ -215,8 +213,8 @@ def test_a_held_out_share_keeps_each_prompt_on_one_side(write, streaming):
         return [list(dataset) for dataset in load_files(script_args, args, "dpo", mixture).values()]
 
     train, test = split("1")
-    assert len(test) == 15 and sorted(train + test, key=lambda row: int(row["chosen"])) == rows
-    assert not {row["question"] for row in train} & {row["question"] for row in test}
+    assert len(test) == 15 and sorted(int(row["chosen"][0]["content"]) for row in train + test) == list(range(60))
+    assert not {str(row["prompt"]) for row in train} & {str(row["prompt"]) for row in test}
     assert split("1") == [train, test] != split("2")
 
 

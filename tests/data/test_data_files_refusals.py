@@ -19,9 +19,8 @@ ERRORS = {
     "line 2: this row has prompt, completion, but the file has text": [{"text": "Oak."}, ROWS[0] | {"text": "A."}],
     "line 2: expected an object": [ROWS[0], "Oak."],
     "line 2: `messages` must be a list of messages such as": [CHAT, {"messages": ["Tree?"]}],
-    "line 2: the `content` of a message in `messages` must be text": [CHAT, {"messages": user(["Tree?"])}],
+    "line 2: .*text": [CHAT, {"messages": user(["Tree?"])}],
     "line 2: `input_ids` must be a list of token ids": [{"input_ids": [1, 2]}, {"input_ids": [1, 2.5]}],
-    "line 2: `completion` must be text or a list of messages": [ROWS[0], ROWS[1] | {"completion": {"a": "b"}}],
 }
 
 
@@ -64,14 +63,33 @@ def test_what_was_guessed_is_said(name, content, note, write, caplog):
     assert note in caplog.text
 
 
-def test_what_a_workbook_holds_and_is_not_read_is_said(write, caplog):
-    path = save_sheet(write("a.xlsx", ""), [HEADER, ["Half?", 0.5], ["Sum?", "#REF!"]], ["# ?/?"])
+@pytest.mark.parametrize("cell, message", [("#DIV/0!", "shows the error #DIV/0!"), ("=1+1", "formula")])
+def test_a_cell_with_no_value_is_a_bad_row(write, cell, message):
+    with pytest.raises(DataFileError, match=f"row 3: .*{message}"):
+        load_data_file(save_sheet(write("a.xlsx", ""), [HEADER, ["Half?", 0.5], ["Sum?", cell]]))
+
+
+def test_a_short_row_of_a_table_is_a_bad_row(write):
+    with pytest.raises(DataFileError, match="line 3: this row has 2 of 3 cells"):
+        load_data_file(write("a.csv", "prompt,completion,id\na,b,1\nc,d"))
+
+
+def test_merged_cells_are_read_and_a_second_sheet_is_not_passed_over(write):
+    path = save_sheet(write("a.xlsx", ""), [HEADER, ["Tree?", "Oak"], [None, "Elm"]])
     book = openpyxl.load_workbook(path)
-    book.create_sheet("Notes")
+    book.active.merge_cells("A2:A3")
     book.save(path)
-    assert load_data_file(path)["completion"] == ["0.5", "#REF!"]
-    for note in ("row 3 shows the error #REF!", "the format '# ?/?' is not applied", "none of the 1 other"):
-        assert note in caplog.text
+    assert [list(row.values()) for row in load_data_file(path)] == [["Tree?", "Oak"], ["Tree?", "Elm"]]
+    sheet = book.create_sheet("More")
+    sheet.append(HEADER), sheet.append(["Fish?", "Cod"])
+    book.save(path)
+    with pytest.raises(DataFileError, match="'More'.* all hold rows"):
+        load_data_file(path)
+
+
+def test_an_answer_that_is_an_object_is_its_json(write):
+    path = write("a.jsonl", lines([ROWS[0], ROWS[1] | {"completion": {"a": "b"}}]))
+    assert load_data_file(path)[1]["completion"] == '{"a": "b"}'
 
 
 @pytest.mark.parametrize(
@@ -94,7 +112,6 @@ def test_a_workbook_that_cannot_be_used(rows, message, write):
         ("--dataset_name a.jsonl --test_split_size 1 --dataset_eval_file a.jsonl", "not both"),
         ("--dataset_name a.jsonl --test_split_size 1 --dataset_test_split train", "must differ"),
         ("--dataset_name a.jsonl --eval_strategy epoch", "nothing to evaluate on"),
-        ("--dataset_name ../data --dataset_encoding cp1252", "to be a local file"),
         ("--dataset_name ../data --dataset_train_split other", "no split 'other'"),
         ("", "There is no dataset"),
     ],

@@ -211,7 +211,7 @@ def test_exactly_the_rows_without_room_are_dropped(caplog):
     ]
     kept = [index for index, length in enumerate(lengths) if length < limit]
     assert list(trainer_for(rows, max_length=limit).train_dataset["id"]) == kept
-    assert f"Dropped {40 - len(kept)} of 40 rows" in caplog.text and "from its images" in caplog.text
+    assert f"rows_dropped in {40 - len(kept)} rows" in caplog.text and "from its images" in caplog.text
     with pytest.raises(ValueError, match="No row of the train dataset is left"):
         trainer_for(rows, max_length=min(lengths))
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 from datasets import Dataset, IterableDataset
 
+from tests.support.reading import read
 from tests.support.tiny_checkpoints import arguments, assistant, checkpoint, load, user
 from tests.support.trainers import build
 from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, RewardConfig, RewardTrainer, SFTConfig, SFTTrainer
-from trl.fork.data.layouts.reader import read
 
 
 pytestmark = pytest.mark.quick
@@ -212,9 +212,9 @@ def test_layouts(name, task, stream):
         ("dpo", {"chosen": "a b", "rejected": "a c", "id": "x"}),
     ],
 )
-def test_trls_own_format_is_the_same_object(task, row, caplog):
+def test_trls_own_format_stays_as_it_is(task, row, caplog):
     dataset = Dataset.from_list([row] * 3)
-    assert read(dataset, task) is dataset and not caplog.text
+    assert read(dataset, task).data.equals(dataset.data) and not caplog.text
 
 
 def test_one_line_says_how_a_layout_was_read(caplog):
@@ -330,12 +330,12 @@ def test_evaluate_reads_a_layout_too():
 def test_the_reward_trainer_names_the_rows_that_it_drops(caplog):
     rows = [{"prompt": "x" * size, "chosen": "a", "rejected": "b"} for size in (2, 30, 3)]
     assert len(trainer_for("reward", rows, max_length=10).train_dataset) == 2
-    assert "Dropped 1 of 3 rows of the train dataset (rows 1)" in caplog.text and "has 33 tokens" in caplog.text
+    assert "rows_dropped in 1 row (1)" in caplog.text and "has 33 tokens" in caplog.text
 
 
 def test_one_line_says_how_a_foreign_layout_was_read(caplog):
     read(Dataset.from_list([SINGLE]), "sft")
     read(Dataset.from_list([{"query": Q, "response": YES}] * 2), "sft")
     assert [record.message for record in caplog.records if record.name.startswith("trl.rows")] == [
-        "Read ['query', 'response'] of the given dataset as a conversation in ['prompt', 'completion']."
+        "Read ['query', 'response'] of the train dataset as a conversation in ['prompt', 'completion']."
     ]

@@ -11,6 +11,7 @@ from trl.data_files import DataFileError, load_data_file
 from trl.fork.data.layouts.reader import Reader
 from trl.fork.data.sources.mixture import mix
 from trl.fork.data.sources.sources import Entry, Loading
+from trl.fork.data.task import Task
 
 
 PAIRS = [("A fruit?", "Pear.", "Stone."), ("A tree?", "Oak.", "Fern."), ("A fish?", "Cod.", "Owl.")]
@@ -34,7 +35,7 @@ def in_memory(column):
 SOURCES = {
     "file": lambda: (load_data_file("all.csv", "reward"), {}),
     "stream": lambda: (load_data_file("all.csv", "reward", streaming=True), {}),
-    "mixture": lambda: (mix(Loading(Reader("reward")).sources([Entry("one.csv"), Entry("two.csv")])).train, {}),
+    "mixture": lambda: (mix([Entry("one.csv"), Entry("two.csv")], Loading(Reader(Task.REWARD))).train, {}),
     "dataset": lambda: (in_memory("Margin"), {}),
     "mapped": lambda: (in_memory("gap"), {"dataset_columns": {"margin": "gap"}}),
 }
@@ -67,4 +68,4 @@ def test_what_is_no_number_is_named(tmp_path):
 
 def test_dpo_says_that_it_reads_no_margin(caplog):
     build("dpo", load_data_file("all.csv", "dpo"))
-    assert "`margin` of the train dataset is not read" in caplog.text
+    assert "`margin` is not read" in caplog.text

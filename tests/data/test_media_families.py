@@ -80,7 +80,8 @@ def test_tokens_and_loss_are_those_of_inference(family, task, is_rendered, pictu
         rows = [
             {"completion" if key == "chosen" else key: row[key] for key in row if key != "rejected"} for row in rows
         ]
-    trainer = trainer_for(task, rows, family)
+    # The tiny checkpoints do not list the end of a turn among their stop tokens
+    trainer = trainer_for(task, rows, family, accept_label_findings=["eos_not_trained"] * is_rendered)
     batch = first_batch(trainer)
     expected = [
         at_inference(processor, turns(picture, answer))
@@ -154,13 +155,16 @@ def test_a_text_row_may_mention_an_image_tag(family, task, caplog):
     assert (
         "Is <image> HTML?" in trainer.processing_class.decode(ids) and trainer.model.config.image_token_id not in ids
     )
-    assert math.isfinite(trainer.train().training_loss) and "(rows 0) mention `<image>`" in caplog.text
+    assert (
+        math.isfinite(trainer.train().training_loss)
+        and "Row 0 of the train dataset: it mentions `<image>`" in caplog.text
+    )
 
 
 def test_a_video_column_of_ids_is_not_media(caplog):
     trainer = trainer_for("sft", [{"prompt": "a", "completion": "b", "video": "dQw4w9WgXcQ"}], "llama")
     assert unpadded(first_batch(trainer)) == [load()[1].encode("ab<|im_end|>")]
-    assert "`video` column of the train dataset holds no files" in caplog.text
+    assert "`video` holds no files" in caplog.text
 
 
 def test_a_subclass_of_the_collator_gets_decoded_images():

@@ -93,10 +93,10 @@ def test_a_video_that_the_processor_cannot_take(family, row, cause):
         collate(row, load_family(family)[1])
 
 
-def test_sft_warns_that_paligemma_sees_its_answers(caplog):
+def test_sft_stops_since_paligemma_sees_its_answers():
     dataset = Dataset.from_list([{"prompt": "What?", "completion": "cat", "images": [image()]}])
-    SFTTrainer(family_checkpoint("paligemma"), SFTConfig(**arguments()), train_dataset=dataset)
-    assert "it sees each answer" in caplog.text
+    with pytest.raises(ValueError, match="answer_visible.*`suffix`"):
+        SFTTrainer(family_checkpoint("paligemma"), SFTConfig(**arguments()), train_dataset=dataset).train()
 
 
 @pytest.mark.parametrize("option", ["max_pixels", "video_fps"])

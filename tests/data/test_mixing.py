@@ -12,8 +12,10 @@ from tests.support.tiny_checkpoints import assistant, checkpoint, image, user
 from tests.support.trainers import build
 from trl.data_files import DataFileError
 from trl.fork.data.layouts.reader import Reader
+from trl.fork.data.sources.draw import Draw
 from trl.fork.data.sources.mixture import mix
 from trl.fork.data.sources.sources import Entry, Loading
+from trl.fork.data.task import Task
 
 
 def numbered(row, count=2):
@@ -51,8 +53,8 @@ def write(tmp_path, monkeypatch):
     return write
 
 
-def mixed(task, entries, test_size=None, **options):
-    return mix(Loading(Reader(task), **options).sources(entries), test_size)
+def mixed(task, entries, test_size=None, seed=42, **options):
+    return mix(entries, Loading(Reader(Task(task)), draw=Draw(seed, test_size=test_size), **options))
 
 
 def sequences(task, rows, **options):
@@ -72,7 +74,8 @@ def test_each_row_trains_as_it_does_alone(write, task, streaming):
     alone = sum((sequences(task, rows) for rows in sources), Counter())
     train = mixed(task, entries, streaming=streaming).train
     assert sequences(task, train) == alone
-    assert build(task, train, max_steps=1, per_device_train_batch_size=2).train().global_step == 1
+    options = {"accept_label_findings": ["content_lost"]}  # the tiny template writes no calls
+    assert build(task, train, max_steps=1, per_device_train_batch_size=2, **options).train().global_step == 1
 
 
 def test_only_the_assistants_turns_beside_plain_text(write):

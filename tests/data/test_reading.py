@@ -1,8 +1,8 @@
 import pytest
 from datasets import Dataset
 
+from tests.support.reading import read
 from tests.support.tiny_checkpoints import assistant, user
-from trl.fork.data.layouts.reader import read
 
 
 ASK, DONE = user("Light it."), assistant("Done.")

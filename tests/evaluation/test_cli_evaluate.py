@@ -1,6 +1,7 @@
 """`trl evaluate` gives the numbers of the plain model, row by row."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -111,7 +112,7 @@ def test_the_data_options_of_training_and_its_config(tmp_path):
     config |= {"system_prompt": "Be brief.", "dataset_transform": f"{tmp_path}/mine.py:shout", "stratify_by": "topic"}
     (tmp_path / "run.yaml").write_text(json.dumps(config | {"max_rows": 8, "test_split_size": 2}))
     rows = [{"id": number, "text": f"q{number}", "topic": "ab"[number // 6], "length": "x"} for number in range(12)]
-    summary, lines = evaluate(tmp_path, rows, "--config", tmp_path / "run.yaml", "--skip_loss")
+    summary, lines = evaluate(tmp_path, rows, "--config", tmp_path / "run.yaml", "--skip_loss", "--test_split_size", 2)
     flags = ["--config", f"{tmp_path}/run.yaml", "--dataset_name", f"{tmp_path}/rows.jsonl", "--bf16", "false"]
     options, args, _, mixture = sft.make_parser().parse_args_and_config(flags)
     assert [line["id"] for line in lines] == load_splits(options, args, mixture, "sft")[1]["id"][:]
@@ -192,31 +193,41 @@ def test_pairs_against_a_reference_with_a_tie_and_nan(tmp_path, caplog):
         return policy - reference
 
     wins = sum(reward(chosen) > reward(rejected) for chosen, rejected in pairs)
-    assert summary["metrics"]["dpo_accuracy"] == (wins + 0.5) / 4 and "tie in 1 row (3)" in caplog.text
+    assert summary["metrics"]["dpo_accuracy"] == (wins + 0.5) / 4 and re.search(
+        r"tie in 1 row \(.*line 4\)", caplog.text
+    )
     broken = AutoModelForCausalLM.from_pretrained(checkpoint())
     broken.model.embed_tokens.weight.data[load()[1].convert_tokens_to_ids("F")] = torch.nan
     broken.save_pretrained(tmp_path / "broken"), load()[1].save_pretrained(tmp_path / "broken")
     _, lines = evaluate(tmp_path, rows, "--per_device_eval_batch_size", 1, model=str(tmp_path / "broken"))
-    assert lines[2]["accuracy"] is None and "NaN in 1 row (2)" in caplog.text
+    assert lines[2]["accuracy"] is None and re.search(r"NaN in 1 row \(.*line 3\)", caplog.text)
 
 
 def test_an_answer_that_is_labelled_false_is_no_reference(tmp_path, caplog):
     rows = [{"question": "Why?", "answer": "So.", "label": label} for label in (True, False, True)]
-    assert [line["row"] for line in evaluate(tmp_path, rows)[1]] == [0, 2] and "1 row (1) whose label" in caplog.text
+    assert [line["row"] for line in evaluate(tmp_path, rows)[1]] == [0, 2] and "line 2) whose label" in caplog.text
 
 
 def test_a_row_past_the_models_positions(tmp_path, capsys):
     rows = [{"question": question, "answer": "So."} for question in ("Why?", "Why? " * 9)]
     assert evaluate(tmp_path, rows, model=checkpoint("gpt2", n_positions=40)) == 1
-    assert "Row 1 has 69 tokens, but" in capsys.readouterr().err
+    assert "line 2 has 69 tokens, but" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     "rows, flags, message",
     [
         ([{"question": "Why?", "answer": "So."}, {"question": "Why?"}], [], "line 2: `answer` is missing"),
-        ([{"question": "Why?"}, {"question": "Why?", "answer": "So."}], [], "no answer in 1 row (0)"),
-        ([{"messages": user("Why?")}, {"messages": user("Why?") + assistant("So.")}], [], "no answer in 1 row (0)"),
+        (
+            [{"question": "Why?"}, {"question": "Why?", "answer": "So."}],
+            [],
+            "rows.jsonl, line 1), but there is in the others",
+        ),
+        (
+            [{"messages": user("Why?")}, {"messages": user("Why?") + assistant("So.")}],
+            [],
+            "rows.jsonl, line 1), but there is in the others",
+        ),
         ([{"a": 1}], [], "found the columns"),
         ([{"question": "Why?"}], ["--baseline", "no/such/folder"], "no model or adapter at 'no/such/folder'"),
         ([{"question": "Why?"}], ["--reward_model_path", checkpoint()], "is not a reward model"),
@@ -225,3 +236,8 @@ def test_a_row_past_the_models_positions(tmp_path, capsys):
 def test_bad_input_is_refused_before_any_weights_load(tmp_path, rows, flags, message, capsys, monkeypatch):
     monkeypatch.delattr("trl.fork.evaluation.candidate.load_stage")
     assert evaluate(tmp_path, rows, *flags) == 1 and message in capsys.readouterr().err
+
+
+def test_an_answer_that_kto_calls_bad_is_no_reference(tmp_path):
+    rows = [{"question": "Why?", "answer": "So.", "kto_tag": tag} for tag in ("good", "bad", "good")]
+    assert [line["row"] for line in evaluate(tmp_path, rows)[1]] == [0, 2]

@@ -169,3 +169,33 @@ def test_a_metric_is_a_reward_in_training(tmp_path, script, row, token, reward):
     )
     state = json.loads((tmp_path / "out/checkpoint-1/trainer_state.json").read_text())
     assert state["log_history"][0]["rewards/exact_match/mean"] == reward
+
+
+def test_two_seeds_share_no_more_samples_than_chance():
+    def samples(seed):
+        lines = generate(f"--num_generations 16 --seed {seed}", kwargs={"max_new_tokens": 8, "temperature": 20.0})
+        return {line["prediction"] for line in lines}
+
+    assert samples(1) == samples(1) and not samples(1) & samples(2)
+
+
+def test_every_column_comes_back_as_it_was(tmp_path, capsys):
+    call = {"type": "function", "function": {"name": "add", "arguments": {"x": 0.3}}}
+    row = {"prompt": "Why?", "text": "A note", "file": {"bytes": 120, "path": "x.txt"}, "call": [call], "trl_id": 7}
+    (tmp_path / "odd.jsonl").write_text(json.dumps(row))
+    flags = "--dataset_name odd.jsonl --output_file out.jsonl --generation_kwargs".split()
+    assert main(["generate", "--model_name_or_path", checkpoint(), *flags, '{"max_new_tokens": 2}']) == 0
+    line = json.loads((tmp_path / "out.jsonl").read_text())
+    assert line == row | {"prediction": line["prediction"]}
+    assert not any(word in capsys.readouterr().err for word in ("Flattening", "trl_origin", "eval dataset"))
+
+
+def test_an_answer_that_a_reward_leaves_unscored_is_neither_best_nor_worst(tmp_path):
+    code = (
+        "def score(completions, **kwargs):\n    return [[None, -1.0, -2.0][at % 3] for at in range(len(completions))]"
+    )
+    (tmp_path / "partly.py").write_text(
+        code + "\ndef zero(completions, **kwargs):\n    return [0.0] * len(completions)"
+    )
+    lines = generate("--num_generations 3 --reward_funcs partly.py:score partly.py:zero")
+    assert [line["reward"] for line in lines] == [None, -1, -2] * 3

@@ -33,7 +33,7 @@ def train_everything():
             whole = answers.map(lambda row: {"messages": row["prompt"] + row["completion"]})
             datasets.append(("sft", whole.remove_columns(["prompt", "completion"])))
         for name, dataset in datasets:
-            options = no_placeholders if name in ("grpo", "rloo") else {}
+            options = no_placeholders if name in ("grpo", "rloo") else {"max_length": 1024}
             build(name, dataset, checkpoint(model_type), max_steps=1, **options).train()
 
 

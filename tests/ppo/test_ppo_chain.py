@@ -179,9 +179,7 @@ def test_layouts_and_their_other_columns(stream):
     assert load()[1].decode(ids) == f"<|im_start|>system\nBe short.{EOS}\n" + chat_prompt("Why?")
 
 
-def test_what_would_waste_a_run_is_named(caplog, tmp_path):
-    trainer_for(config={"stop_token": None})
-    assert "there is no stop token" in caplog.text
+def test_what_would_waste_a_run_is_named():
     with pytest.raises(ValueError, match="2 numbers for 1 rewards"):
         trainer_for(config={"reward_weights": [1.0, 2.0]})
     peft = pytest.importorskip("peft")

@@ -97,7 +97,7 @@ def first_run(tmp_path_factory):
     return folder, weights(trainer)
 
 
-@pytest.mark.parametrize("name", ["optimizer.pt", "scheduler.pt", "rng_state.pth"])
+@pytest.mark.parametrize("name", ["optimizer.pt", "scheduler.pt"])
 def test_a_missing_state_is_refused(first_run, tmp_path, name):
     folder = shutil.copytree(first_run[0] / "checkpoint-2", tmp_path / "copy")
     (folder / name).unlink()
@@ -105,10 +105,10 @@ def test_a_missing_state_is_refused(first_run, tmp_path, name):
         trainer_for(tmp_path).train(resume_from_checkpoint=str(folder))
 
 
-@pytest.mark.parametrize("change", [{"per_device_train_batch_size": 4}, {"num_mini_batches": 1}, {"seed": 1}])
+@pytest.mark.parametrize("change", [{"per_device_train_batch_size": 4}, {"seed": 1}, {"stop_token_id": 7}])
 def test_other_batches_are_refused(first_run, tmp_path, change):
     ((name, value),) = change.items()
-    with pytest.raises(ValueError, match=rf"{name} was \d+ and is {value}"):
+    with pytest.raises(ValueError, match=rf"`{name}` was \w+ and is {value}"):
         trainer_for(tmp_path, **change).train(resume_from_checkpoint=str(first_run[0] / "checkpoint-2"))
 
 

@@ -78,7 +78,7 @@ def test_the_reward_rises():
         (lambda **_: [1.0], QUESTIONS, "for 4 completions"),
         (lambda bonus, **_: [float("nan") if value == 2 else 0.0 for value in bonus], QUESTIONS, "Row 2 of the train"),
         (lambda bonus, **_: [None if value == 1 else 0.0 for value in bonus], QUESTIONS, "Row 1 of the train"),
-        (lambda bonus, **_: bonus, ["a", "b", "c", ""], "Row 3 of the train dataset has an empty `prompt`"),
+        (lambda bonus, **_: bonus, ["a", "b", "c", ""], "Row 3 of the train dataset: it has an empty `prompt`"),
         (lambda bonus, **_: bonus, [user([{"type": "image", "image": "a.png"}])] * 4, "Row 0 .* never see"),
     ],
 )

@@ -35,6 +35,7 @@ ROWS = rows_of([(12, 3, 7), (2, 9, 1), (20, 2, 2), (5, 1, 4)])
 def trainer_for(rows=ROWS, model=None, **kwargs):
     options = {"prefix_sharing": True, "max_steps": 2, "per_device_train_batch_size": 2, "optim": "sgd"}
     options |= {"learning_rate": 0.01, "eval_dataset": Dataset.from_list(rows)}
+    options |= {"check_dataset_labels": False}  # the rows are random tokens
     return build("dpo", Dataset.from_list(rows), model, **options | kwargs)
 
 

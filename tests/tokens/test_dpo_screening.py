@@ -18,13 +18,13 @@ def prepare(prompt_lengths, answers=None, stream=False, **kwargs):
 
 def test_dropped_rows_are_named(caplog):
     assert prepare([8, 9, 2, 30]) == [0, 2]  # BOS makes each prompt one token longer
-    assert "Dropped 2 of 4 rows of the train dataset (rows 1, 3)" in caplog.text
-    assert "Row 1 of the train dataset has 10 prompt tokens" in caplog.text and "Raise `max_length`" in caplog.text
+    assert "rows_dropped in 2 rows (1, 3) of the train dataset" in caplog.text
+    assert "Row 1 of the train dataset: it has 10 prompt tokens" in caplog.text and "Raise `max_length`" in caplog.text
 
 
 def test_a_stream_names_each_dropped_row_once(caplog):
     assert prepare([30, 2], stream=True) == [1]
-    assert caplog.text.count("Row 0 of the train dataset has 31 prompt tokens") == 1
+    assert caplog.text.count("Row 0 of the train dataset: it has 31 prompt tokens") == 1
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -35,9 +35,9 @@ def test_nothing_left_is_an_error(stream):
 
 def test_identical_answers_are_counted(caplog):
     assert prepare([2, 2, 6], [("a", "a"), ("a", "b"), ("same 1", "same 2")]) == [0, 1, 2]
-    assert "2 of 3 rows of the train dataset (rows 0, 2) are identical" in caplog.text
+    assert "identical_answers in 2 rows (0, 2)" in caplog.text
 
 
 def test_keep_end_drops_nothing(caplog):
     assert prepare([2, 30], truncation_mode="keep_end") == [0, 1]
-    assert "of the train dataset" not in caplog.text
+    assert "rows_dropped" not in caplog.text

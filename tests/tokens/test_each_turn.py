@@ -10,8 +10,9 @@ from datasets import Dataset
 from tests.support.tiny_checkpoints import EOS, assistant, checkpoint, image, load, user
 from tests.support.tiny_families import TEMPLATES, merging_tokenizer, template
 from tests.support.trainers import build, texts, trained_weights
+from trl.fork.data.task import Task
+from trl.fork.tokens.encoder import Encoder
 from trl.fork.tokens.render import Renderer
-from trl.fork.tokens.turn_pipeline import TurnCollator
 
 
 CALL = {"id": "123456789", "type": "function", "function": {"name": "lamp", "arguments": {"room": "hall"}}}
@@ -34,17 +35,18 @@ def on(name, rows, **options):
     return build("sft", rows, checkpoint(vocab_size=512), processing_class=tokenizer, **options)
 
 
-def answers(batch):
+def answers(parts):
     """The tokens before each trained run, and the run."""
-    for ids, labels in zip(batch["input_ids"].tolist(), batch["labels"].tolist(), strict=True):
+    for ids, labels in ((part.sequences[0].ids, part.sequences[0].labels.tolist()) for part in parts):
         for run in re.finditer("1+", "".join("01"[label != -100] for label in labels)):
             yield ids[: run.start()], ids[run.start() : run.end()]
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_every_shipped_template(name):
+@pytest.mark.parametrize("each_turn", [True, None])
+def test_every_shipped_template(name, each_turn):
     tokenizer = merging_tokenizer(template(name))
-    collator = TurnCollator(Renderer(tokenizer, trains_prompt=True), None, None)
+    encoder = Encoder(Task.SFT, Renderer(tokenizer, trains_prompt=True, assistant_only=each_turn), each_turn=each_turn)
     cases = [(thinking(3), None, ["A0.", "A1.", "A2."]), (AGENT, TOOLS, ["hall", "Done.", "Welcome."])]
     for messages, tools, words in cases:
         kwargs = {"enable_thinking": True}
@@ -58,12 +60,15 @@ def test_every_shipped_template(name):
         row = {"messages": messages, "tools": tools, "chat_template_kwargs": kwargs}
         if not all(word in whole for word, whole in zip(words, wholes, strict=True)):
             continue  # it drops tool calls, which the label check names
-        found = list(answers(collator([row])))
+        found = list(answers(encoder([row])[0]))
         assert len(found) == 3
         for number, (at, (prompt, answer)) in enumerate(zip(places, found, strict=True)):
-            assert prompt == tokenizer.apply_chat_template(
+            asked = tokenizer.apply_chat_template(
                 messages[:at], tools, add_generation_prompt=True, return_dict=False, **kwargs
             )
+            assert (prompt + answer)[: len(asked)] == asked
+            # By default, a `generation` block may take in some of the answer's header
+            assert len(prompt) == len(asked) if each_turn else len(prompt) <= len(asked)
             text = tokenizer.decode(answer)
             assert [word in text for word in words] == [other == number for other in range(3)]
             if not tools and (f"R{number}." in wholes[number] or name.startswith("deepseek_r1")):
@@ -127,13 +132,15 @@ def test_images(rewrites):
 
     ours = trainer([{"messages": messages, "images": images}], train_each_turn=True)
     assert len(texts(ours)) == 1 + rewrites
-    theirs = trainer([row | {"images": images[:count]} for count, row in enumerate(split(messages), 1)])
+    theirs = trainer(
+        [row | {"images": images[:count]} for count, row in enumerate(split(messages), 1)], check_dataset_labels=False
+    )
     torch.testing.assert_close(trained_weights(ours), trained_weights(theirs), atol=1e-5, rtol=1e-4)
 
 
 def test_max_length_names_the_turns_that_it_drops(caplog):
     trainer = on("qwen3", [{"messages": thinking(1)}, {"messages": thinking(4)}], train_each_turn=True, max_length=36)
-    assert "(rows 1: messages [5, 7])" in caplog.text
+    assert "Row 1 of the train dataset: for 2 of its answers" in caplog.text
     assert [re.findall(r"R\d", trained) for _, trained in texts(trainer)] == [["R0"], ["R0"], ["R1"]]
 
 
@@ -149,20 +156,20 @@ def test_the_check_shows_each_turn():
         ("qwen3", {}, False),
         ("qwen3", {"assistant_only_loss": True}, True),
         ("qwen2_5", {}, False),
-        ("deepseek_r1_distill", {}, True),
+        ("deepseek_r1_distill", {}, False),
+        ("deepseek_r1_distill", {"packing": True}, True),
     ],
 )
-def test_without_the_option_a_warning_names_it(name, options, differs, caplog):
-    on(name, [{"messages": thinking(3)}], max_steps=1, **options).train()
-    assert ("context_differs" in caplog.text) == differs
-    assert ("train_each_turn=True" in caplog.text) == (name != "qwen2_5")
+def test_where_one_sequence_must_do_a_warning_names_the_option(name, options, differs, caplog):
+    on(name, [{"messages": thinking(3)}], **options)
+    assert ("context_differs" in caplog.text) == ("`train_each_turn`" in caplog.text) == differs
 
 
 @pytest.mark.parametrize(
     "row, options, message",
     [
         ({"text": "A."}, {}, "Row 0 .*not a conversation"),
-        ({"messages": user("Q?")}, {}, "Row 0 .*no assistant turn"),
+        ({"messages": user("Q?")}, {}, "Row 0 .*Give it an assistant turn"),
         ({"messages": [user("Q?")[0] | {"weight": 1}, *assistant("A.")]}, {}, "Row 0 .*message 0 is to be trained"),
         ({"messages": thinking(1)}, {"packing": True}, "does not go with `packing`"),
     ],
@@ -172,15 +179,15 @@ def test_refusals(row, options, message):
         build("sft", [row], train_each_turn=True, **options)
 
 
-def test_a_long_conversation_is_tokenized_once(monkeypatch):
-    turns = [turn for number in range(30) for turn in (*user(f"Why {number}?"), *assistant("So."))]
-    trainer = build("sft", [{"messages": turns}], train_each_turn=True, max_length=None)
-    kind, sizes = type(trainer.processing_class), []
+def test_a_long_conversation_is_not_tokenized_for_each_turn(monkeypatch):
+    turns = [turn for number in range(200) for turn in (*user(f"Why {number}?"), *assistant("So."))]
+    kind, sizes = type(load()[1]), []
     encode = kind._encode_plus
     monkeypatch.setattr(
         kind, "_encode_plus", lambda self, text, **kwargs: sizes.append(len(str(text))) or encode(self, text, **kwargs)
     )
+    trainer = build("sft", [{"messages": turns}], train_each_turn=True, max_length=99_999)
     batch = trainer.data_collator([trainer.train_dataset[0]])
     decode = trainer.processing_class.decode
-    assert decode(batch["labels"][batch["labels"] != -100]) == "So.<|im_end|>\n" * 30
-    assert 0 < sum(sizes) < 3 * len(decode(batch["input_ids"][0]))
+    assert decode(batch["labels"][batch["labels"] != -100]) == "So.<|im_end|>\n" * 200
+    assert 0 < sum(sizes) < 12 * len(decode(batch["input_ids"][0]))

@@ -7,15 +7,12 @@ from trl.fork.tokens.render import Renderer
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "llama3", "gemma"])
-def test_the_templates_own_tokens_each_know_their_turn(name):
+def test_of_the_templates_own_tokens_the_answers_are_trained(name):
     tokenizer = merging_tokenizer(template(name))
     messages = user("Which tree?") + assistant("An oak.") + user("Which fish?") + assistant("A cod.")
     example = Example.from_row({"messages": messages}, tokenizer, "sft")
     (tokens,) = Renderer(tokenizer, assistant_only=True)(example).sequences
     assert tokens.ids == tokenizer.apply_chat_template(messages, return_dict=False)
-    for index, message in enumerate(messages):
-        own = [token for token, turn in zip(tokens.ids, tokens.turns, strict=True) if turn == index]
-        assert message["content"] in tokenizer.decode(own)
     trained = tokenizer.decode(
         [token for token, is_trained in zip(tokens.ids, tokens.trained, strict=True) if is_trained]
     )

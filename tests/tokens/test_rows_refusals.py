@@ -5,9 +5,9 @@ import datetime
 import pytest
 from datasets import Dataset, Features, Value
 
+from tests.support.reading import read
 from tests.support.tiny_checkpoints import arguments, assistant, checkpoint, load, user
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
-from trl.fork.data.layouts.reader import read
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 
 
@@ -41,7 +41,7 @@ def test_a_prompt_that_ends_inside_a_token_is_named(caplog):
     model, processor = load("qwen2_vl")
     dataset = Dataset.from_list([{"prompt": "Say <|vision_", "completion": "end|> now"}])
     SFTTrainer(model, SFTConfig(**arguments()), train_dataset=dataset, processing_class=processor)
-    assert "A prompt ends in '<|vision_' at inference" in caplog.text
+    assert "its prompt ends in '<|vision_' at inference" in caplog.text
 
 
 FAULTS = {

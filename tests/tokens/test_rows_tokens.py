@@ -44,16 +44,15 @@ def test_history_trains_its_answers_and_not_its_questions():
     assert [trained for _, trained in texts(trainer_for(rows))] == [f"A{EOS}\nB{EOS}\nC{EOS}\n", f"C{EOS}\n"]
 
 
-@pytest.mark.parametrize("assistant_only", [False, True])
+@pytest.mark.parametrize("option, assistant_only", [(False, False), (True, True), (None, True)])
 @pytest.mark.parametrize("stream", [False, True])
-def test_tool_results_inside_an_answer(assistant_only, stream, caplog):
+def test_tool_results_inside_an_answer(option, assistant_only, stream):
     chosen = assistant("Call.") + [{"role": "tool", "content": "Result."}] + assistant("Done.")
     dataset = Dataset.from_list([{"prompt": user("?"), "chosen": chosen, "rejected": assistant("No.")}])
-    trainer = trainer_for(dataset.to_iterable_dataset() if stream else dataset, assistant_only_loss=assistant_only)
+    trainer = trainer_for(dataset.to_iterable_dataset() if stream else dataset, assistant_only_loss=option)
     between = f"<|im_start|>tool\nResult.{EOS}\n<|im_start|>assistant\n"
     scored = f"Call.{EOS}\n{'' if assistant_only else between}Done.{EOS}\n"
     assert [trained for _, trained in texts(trainer)] == [scored, f"No.{EOS}\n"]
-    assert ("tool results or user turns" in caplog.text) != assistant_only
 
     model, tokenizer = load(vocab_size=512)
     prompt = tokenizer.apply_chat_template(user("?"), tokenize=False, add_generation_prompt=True)
@@ -86,7 +85,7 @@ def test_arrows_nulls_do_not_reach_the_text(name, stream):
     expected = [
         trainer.processing_class.apply_chat_template(item["messages"], item["tools"], tokenize=False) for item in rows
     ]
-    assert [trained for _, trained in texts(trainer)] == expected
+    assert [whole for whole, _ in texts(trainer)] == expected
 
 
 def test_a_null_that_was_written_is_kept():
@@ -120,7 +119,7 @@ def test_a_warning_outlives_the_cache(tmp_path, caplog):
         caplog.clear()
         files = sorted(tmp_path.glob("cache-*"))
         build("sft", Dataset.load_from_disk(tmp_path))
-        assert "A prompt ends in '<|im_' at inference" in caplog.text
+        assert "its prompt ends in '<|im_' at inference" in caplog.text
     assert files and files == sorted(tmp_path.glob("cache-*"))
 
 

@@ -140,4 +140,4 @@ def test_one_row_that_max_length_drops_among_many_is_named(caplog):
     rows = [{"prompt": "?" * (80 if number == 701 else 3), "completion": "!"} for number in range(2000)]
     trainer = build("sft", rows, max_length=16)
     assert len(trainer.train_dataset) == 1999
-    assert "Dropped 1 of 2,000 rows of the train dataset (rows 701)" in caplog.text
+    assert "rows_dropped in 1 row (701)" in caplog.text

@@ -6,13 +6,15 @@ import json
 import pytest
 import torch
 import transformers
-from datasets import Dataset
 
 from tests.support.tiny_checkpoints import assistant, checkpoint, user
 from tests.support.tiny_families import merging_tokenizer, template
 from tests.support.trainers import build
 from trl.fork.data.layouts.reader import Reader
-from trl.fork.data.sources.splitting import hold_out
+from trl.fork.data.sources.draw import Draw
+from trl.fork.data.sources.mixture import mix
+from trl.fork.data.sources.sources import Entry, Loading
+from trl.fork.data.task import Task
 
 
 CALL = {"type": "function", "function": {"name": "lamp", "arguments": '{"room": "hall"}'}}
@@ -57,7 +59,7 @@ def test_the_same_prompt_tokens(command, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("is_chat", [False, True])
-def test_implicit_pairs_of_one_prompt_stay_together(is_chat):
+def test_implicit_pairs_of_one_prompt_stay_together(is_chat, write):
     def whole(question, answer):
         return user(question) + assistant(answer) if is_chat else f"{question} {answer}"
 
@@ -67,5 +69,6 @@ def test_implicit_pairs_of_one_prompt_stay_together(is_chat):
     ]
     trainer = build("dpo", rows, group_by_prefix=True)
     assert trainer._get_train_sampler().groups == [list(range(n, 12, 3)) for n in range(3)]
-    ((train, held),) = hold_out([Dataset.from_list(rows)], 2, 0, Reader("dpo"))
-    assert len(held) == 4 and set(train["n"]).isdisjoint(held["n"])
+    entry = Entry(write("pairs.jsonl", "\n".join(map(json.dumps, rows))))
+    mixed = mix([entry], Loading(Reader(Task.DPO), draw=Draw(test_size=2)))
+    assert len(mixed.held_out["train"]) == 4 and set(mixed.train["n"]).isdisjoint(mixed.held_out["train"]["n"])

@@ -63,7 +63,9 @@ def tokenize_everything():
 
     tasks = [*ANSWERS, "grpo"]
     sets = {task: Dataset.from_list(rows_of(task)) for task in tasks}
-    trainers = {task: build(task, sets[task], **{} if task == "grpo" else {"max_length": None}) for task in tasks}
+    options = {task: {"max_length": None} for task in ANSWERS} | {"grpo": {}}
+    options["sft"]["assistant_only_loss"] = False  # which the manual gives for stock's result
+    trainers = {task: build(task, sets[task], **options[task]) for task in tasks}
     results = {}
     for name in TEMPLATES:
         tokenizer = merging_tokenizer(template(name))

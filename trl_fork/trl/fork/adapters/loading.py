@@ -9,6 +9,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Gene
 from transformers.utils import is_peft_available
 
 from .folders import has_file, hub_options, is_adapter_folder
+from .saving import MAGNITUDE
 
 
 def _vocabulary_size(config: Any, weights: dict[str, Any], base: PreTrainedModel) -> int:
@@ -77,6 +78,7 @@ def load_adapter_folder(folder: str, architecture: Any, load_base: Callable[...,
         if is_classifier and tokenizer.pad_token_id is not None:  # it is how the model finds a row's last token
             base.config.get_text_config().pad_token_id = tokenizer.pad_token_id
     weights = peft.load_peft_weights(folder, device="cpu", **hub)
+    weights = {name.replace(f"{MAGNITUDE}.weight", MAGNITUDE): weight for name, weight in weights.items()}
     if not is_classifier and has_file(
         folder, "generation_config.json", **hub
     ):  # the stage may have added a stop token

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -59,11 +60,41 @@ def _round(module: nn.Module, dtype: torch.dtype) -> None:
         weight.data = weight.data.to(dtype)
 
 
+@dataclass
+class Rounding:
+    """
+    Rounds up or down at random, by nearness. Most of a LoRA's update is below half of bf16's spacing, so rounding to the
+    nearest value would put the base's back.
+    """
+
+    dtype: torch.dtype
+    kept: float = 0.0  # the rounded update's product with the exact one
+    whole: float = 0.0  # the exact one's with itself
+    generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
+
+    @property
+    def share(self) -> float:
+        return self.kept / self.whole if self.whole else 1.0
+
+    def __call__(self, exact: Tensor, before: Tensor) -> Tensor:
+        near = exact.to(self.dtype)
+        if self.dtype == exact.dtype:
+            return near
+        error = exact - near
+        far = near.nextafter(torch.full_like(near, torch.inf).copysign(error.to(self.dtype)))
+        goes_far = torch.rand(exact.shape, generator=self.generator) < error / (far.float() - near)
+        result, update = far.where(goes_far, near), exact - before
+        self.kept += float(((result.float() - before) * update).sum())
+        self.whole += float(update.square().sum())
+        return result
+
+
 @torch.no_grad()
-def _merge_layer(name: str, layer: Any, dtype: torch.dtype) -> None:
+def _merge_layer(name: str, layer: Any, rounding: Rounding) -> None:
     """A linear layer is compared before and after, ahead of the rounding that would hide a small error."""
-    _round(layer, torch.float32)
     base = layer.get_base_layer()
+    originals = [weight.detach().clone() for weight in base.parameters()]
+    _round(layer, torch.float32)
     if isinstance(base, nn.Linear):
         inputs = torch.randn(1, 4, base.in_features, generator=torch.Generator())
         before = layer(inputs)
@@ -71,11 +102,12 @@ def _merge_layer(name: str, layer: Any, dtype: torch.dtype) -> None:
         refuse_different(base(inputs), before, f"With `{name}` merged, the model")
     else:
         layer.merge(safe_merge=True)
-    _round(base, dtype)
+    for weight, original in zip(base.parameters(), originals, strict=False):
+        weight.data = rounding(weight.data, original)
 
 
-def merged(model: "PeftModel", dtype: torch.dtype) -> PreTrainedModel:
-    """Return the base of a `PeftModel`, with the adapter in its weights, in `dtype`. `model` is used up."""
+def merged(model: "PeftModel", rounding: Rounding) -> PreTrainedModel:
+    """Return the base of a `PeftModel`, with the adapter in its weights. `model` is used up."""
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     base: PreTrainedModel = model.eval().get_base_model()
@@ -89,11 +121,11 @@ def merged(model: "PeftModel", dtype: torch.dtype) -> PreTrainedModel:
             layer.weight = nn.Parameter(layer.weight.detach().clone())
     for name, layer in list(base.named_modules()):
         if isinstance(layer, BaseTunerLayer) and not name.endswith("token_adapter"):  # unloading merges those rows
-            _merge_layer(name, layer, dtype)
+            _merge_layer(name, layer, rounding)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All adapters are already merged|Input and output embeddings are no longer")
         result = model.merge_and_unload(safe_merge=True)
-    _round(result, dtype)
+    _round(result, rounding.dtype)
     if is_tied:
         head, embedding = result.get_output_embeddings(), result.get_input_embeddings()
         result.config.tie_word_embeddings = config.tie_word_embeddings = head.weight.equal(embedding.weight)

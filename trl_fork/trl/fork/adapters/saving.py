@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from peft import PeftModel
 
 
+MAGNITUDE = "lora_magnitude_vector"
 _WEIGHTS = "adapter_model.safetensors"
 _AS_TRAINED = "adapter_as_trained.safetensors"
 _VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)  # what `--max-lora-rank` takes, from its default on
@@ -64,6 +65,13 @@ def _make_uniform(model: "PeftModel", folder: Path) -> None:
     config.save_pretrained(folder)
 
 
+def _name_magnitudes(folder: Path) -> None:
+    """transformers leaves out a DoRA's magnitudes under the names that PEFT saves. PEFT reads either name."""
+    weights = safetensors.torch.load_file(folder / _WEIGHTS)
+    named = {f"{name}.weight" if name.endswith(MAGNITUDE) else name: weight for name, weight in weights.items()}
+    safetensors.torch.save_file(named, folder / _WEIGHTS, {"format": "pt"})
+
+
 def _is_uneven_stack(model: "PeftModel") -> bool:
     """A stack names each layer by its whole escaped path, which also marks one that an earlier release has saved."""
     config = model.active_peft_config
@@ -73,11 +81,6 @@ def _is_uneven_stack(model: "PeftModel") -> bool:
 
 def warn_of_limits(model: "PeftModel", folder: Path) -> None:
     config = model.active_peft_config
-    if getattr(config, "use_dora", False):
-        warn(
-            f"{folder} holds a DoRA, whose magnitudes transformers' own `from_pretrained` leaves out. Load it with PEFT's "
-            "`AutoPeftModelForCausalLM`, or run `trl merge`."
-        )
     if config.peft_type != "LORA" or not model.can_generate() or not (folder / _WEIGHTS).is_file():
         return
     with safetensors.safe_open(folder / _WEIGHTS, "pt") as file:
@@ -101,12 +104,15 @@ def export_adapter(model: "PeftModel", folder: Path, is_checkpoint: bool) -> Non
     if model.can_generate():
         base: PreTrainedModel = model.get_base_model()
         base.generation_config.to_json_file(folder / "generation_config.json")
+    name = model.active_adapter
+    own = folder if name == "default" else folder / name
+    if getattr(model.active_peft_config, "use_dora", False) and (own / _WEIGHTS).is_file():
+        _name_magnitudes(own)
     if is_checkpoint:
         if _is_uneven_stack(model) and model.active_adapter == "default":
             shutil.copyfile(folder / _WEIGHTS, folder / _AS_TRAINED)
             _make_uniform(model, folder)
         return
-    name = model.active_adapter
     if name != "default" and (folder / name).is_dir():  # PEFT saves it in a subfolder, where nothing looks for it
         for file in ("adapter_config.json", _WEIGHTS) if "default" in model.peft_config else ():
             (folder / "default").mkdir(exist_ok=True)

@@ -16,14 +16,15 @@ from transformers import AutoConfig, PreTrainedModel, TrainingArguments
 
 from trl.trainer.utils import maybe_gather_lm_head_ctx
 
+from ..common.codes import Fault
 from ..common.escaping import warn
+from ..common.findings import Findings
 from ..data.example import TEXT_COLUMNS
-from ..data.layouts.reader import Reader
 from ..data.layouts.storage import Data, is_readable, may_hold
 from ..data.media.scanning import undecoded
 from ..data.task import Task
-from ..tokens.render import ProcessingClass, Renderer
-from ..tokens.screen import encode_rows
+from ..tokens.encoder import Encoder
+from ..tokens.render import ProcessingClass
 
 
 _SAMPLE = 256  # rows
@@ -59,7 +60,7 @@ def _dead_rows(layer: Any, tokens: list[int]) -> set[int]:
     return dead
 
 
-def _sampled_tokens(dataset: Data, reader: Reader, renderer: Renderer) -> tuple[set[int], set[int]]:
+def _sampled_tokens(dataset: Data, encoder: Encoder) -> tuple[set[int], set[int]]:
     """The tokens of a sample of rows, and those among them that are trained."""
     seen: set[int] = set()
     trained: set[int] = set()
@@ -67,19 +68,21 @@ def _sampled_tokens(dataset: Data, reader: Reader, renderer: Renderer) -> tuple[
         sample = dataset.select(np.unique(np.linspace(0, len(dataset) - 1, _SAMPLE).astype(int)).tolist())
     else:  # a stream may not be readable twice
         sample = dataset.take(1)
-    for row in undecoded(reader(undecoded(sample)).dataset).with_format(None):
+    for row in undecoded(sample).with_format(None):
         if "input_ids" in row:
             seen.update(row["input_ids"])
             trained.update(row.get("labels", row["input_ids"]))
             continue
-        task = Task.DPO if "chosen" in row and reader.task is Task.KTO else reader.task
-        for sequence in encode_rows([row], renderer, task, reader.text_field)[0].sequences:
+        own = replace(encoder, task=Task.DPO) if "chosen" in row and encoder.task is Task.KTO else encoder
+        for sequence in own.whole([row])[0].sequences:
             seen.update(sequence.ids)
             trained.update(np.array(sequence.ids)[sequence.trained].tolist())
-    return seen - set(renderer.media_ids), trained & seen - set(renderer.media_ids)
+    media = set(encoder.renderer.media_ids)
+    return seen - media, trained & seen - media
 
 
-def _unlearnable(model: PreTrainedModel, dataset: Data, reader: Reader, renderer: Renderer) -> set[int]:
+def _unlearnable(model: PreTrainedModel, dataset: Data, encoder: Encoder) -> set[int]:
+    renderer = encoder.renderer
     layers = [model.get_input_embeddings(), model.get_output_embeddings()]
     if not is_readable(dataset) or any(layer is None or layer.weight.is_meta for layer in layers):
         return set()
@@ -88,13 +91,13 @@ def _unlearnable(model: PreTrainedModel, dataset: Data, reader: Reader, renderer
     seen: set[int] = set()
     trained: set[int] = set()
     with suppress(ValueError):  # preparation names the row
-        seen, trained = _sampled_tokens(dataset, reader, renderer)
+        seen, trained = _sampled_tokens(dataset, encoder)
     added = renderer.tokenizer.get_added_vocab()
     with maybe_gather_lm_head_ctx(*(layer.weight for layer in layers if hasattr(layer.weight, "ds_id"))):
         dead = set().union(*(_dead_rows(layer, [*seen, *added.values()]) for layer in layers))
     # The sample may miss a rare one
     rare = {text: token for text, token in added.items() if token in dead - seen - set(renderer.media_ids)}
-    columns = (*TEXT_COLUMNS, reader.text_field, *(getattr(dataset, "column_names", None) or ()))
+    columns = (*TEXT_COLUMNS, encoder.text_field, *(getattr(dataset, "column_names", None) or ()))
     if rare and isinstance(dataset, Dataset) and may_hold(dataset, set(columns), "|".join(map(_quoted, rare))):
         trained |= {token for text, token in rare.items() if may_hold(dataset, set(columns), _quoted(text))}
     return dead & (seen | trained) if dead & trained else set()
@@ -165,21 +168,20 @@ def _has_zero3(args: TrainingArguments) -> bool:
 
 
 def train_new_tokens(
-    task: str,
     model: PreTrainedModel,
     peft_config: Any,
     dataset: Data,
-    processing_class: ProcessingClass,
+    encoder: Encoder,
     args: TrainingArguments,
     added: list[int],
+    findings: Findings,
 ) -> Any:
     """Return a `peft_config` that also trains the rows of the tokens that are new, or that the model never learnt."""
     if not hasattr(peft_config, "peft_type") and not is_peft_model(model):
         return peft_config
-    renderer = Renderer(processing_class)
-    reader = replace(Reader.of(task, args, processing_class), num_proc=None)  # it reads only a sample
+    renderer = encoder.renderer
     embedding = model.get_input_embeddings()
-    tokens = {*added, *_unlearnable(model, dataset, reader, renderer)}
+    tokens = {*added, *_unlearnable(model, dataset, encoder)}
     if "modules_to_save" not in embedding._modules:
         tokens |= set(_grown_rows(model)) - _trained_rows(embedding)
     if not tokens:
@@ -190,7 +192,9 @@ def train_new_tokens(
     named = ", ".join(names[:8]) + (f" and {len(tokens) - 8:,} more" if len(tokens) > 8 else "")
     if not hasattr(peft_config, "trainable_token_indices"):
         if "modules_to_save" not in embedding._modules and tokens - _trained_rows(embedding):
-            warn(f"The model has never learnt {named}, and this adapter cannot. Give a new LoRA (--use_peft).")
+            findings.add(
+                Fault("tokens_unlearnable", f"The model has never learnt {named}. Give a new LoRA (--use_peft).")
+            )
         return peft_config
     is_sharded = bool(args.fsdp) or os.environ.get("ACCELERATE_USE_FSDP") == "true" or _has_zero3(args)
     what = (

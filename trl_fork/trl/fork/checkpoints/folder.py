@@ -72,7 +72,7 @@ class OutputFolder:
         if resumed_from is not None:
             is_here = resumed_from.resolve().parent == self.root.resolve()
             resumed_from = Path(resumed_from.name) if is_here else resumed_from.resolve()
-        record = {"version": 1, "run": run, "resumed_from": resumed_from and str(resumed_from), "launch": launch}
+        record = {"version": 2, "run": run, "resumed_from": resumed_from and str(resumed_from), "launch": launch}
         write_json(self.root / _LAST_RUN, record)
 
     def _of_last_run(self) -> list[Path]:
@@ -117,3 +117,18 @@ def find_checkpoint(given: str | Path | bool, output_dir: str, warns: bool = Tru
         f"No valid checkpoint found in {folder.root}: there is no checkpoint, or none that was written to its end. Give "
         "another folder, or leave out `resume_from_checkpoint` to start anew."
     )
+
+
+def may_have_other_draw(model: str) -> bool:
+    """Whether a local model may come from a release that sampled and held out rows by their position."""
+    folder = Path(model)
+    is_marked = (
+        read_json(folder / _LAST_RUN).get("version", 0) >= 2 or read_json(folder / RUN_FILE).get("version", 0) >= 3
+    )
+    return folder.is_dir() and not is_marked
+
+
+def copy_draw_mark(source: Path, target: Path) -> None:
+    """For a model that is made from `source` without training."""
+    if source.is_dir() and not may_have_other_draw(str(source)):
+        OutputFolder(target).note_run("merge", None, None)

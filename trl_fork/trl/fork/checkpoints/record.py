@@ -1,30 +1,39 @@
 """What a run was started with, and how that differs from the run that wrote a checkpoint."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 import xxhash
-from datasets import Dataset
-from torch.optim import Optimizer
+from accelerate.utils import is_peft_model
+from datasets import Dataset, IterableDataset
 from transformers import TrainingArguments
 
 from trl.trainer.base_config import without_secrets
 
+from ..common.escaping import warn
 from ..common.isolation import local_part
+from ..data.example import digest
+from ..data.layouts.storage import leaves, tables
+from ..data.media.scanning import undecoded
 
 
 # Options that decide what is logged, saved or evaluated, where the run takes place, or how fast it is
 _NO_EFFECT = re.compile(
     r"(^|_)(log|logging|eval|save|saving|hub|report|resume|dir|name|project|trackio|rank|tqdm|best|port|host|url|timeout"
     r"|check|checkpointing|findings|token|metrics|dataloader|proc|print|sharing|pass|cpu|debug|better|predict)(_|$)"
-    r"|^do_|^generation_(kwargs|max_samples)|num_total_batches|auto_find_batch_size"
+    r"|^do_|^generation_max_samples|num_total_batches|auto_find_batch_size"
 )
-_ORDER = ("per_device_train_batch_size", "gradient_accumulation_steps", "world_size", "seed", "data_seed")
-_IN_OPTIMIZER_STATE = ("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "optim_args")
+_OF_BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps", "world_size")
+# With another of these, some rows would be repeated or skipped, or the samples would be others
+_OF_RUN = ("seed", "data_seed", "generation_kwargs", "stop_token", "stop_token_id", "num_generations")
+OF_ROWS = ("max_length", "assistant_only_loss", "train_each_turn")
 _OF_ADAPTER = ("lora_alpha", "lora_dropout", "use_rslora")
 _SAMPLED_ROWS = 1000
 _SAMPLED_WEIGHTS = 4096  # of each tensor
@@ -32,28 +41,46 @@ _TOKEN_COLUMNS = ("input_ids", "labels", "prompt_ids", "chosen_ids", "rejected_i
 _TEXT_COLUMNS = ("prompt", "completion", "chosen", "rejected", "messages", "text", "label")
 
 
-def data_digest(dataset: object) -> str | None:
-    """
-    Return a hash of some rows of a dataset.
+def _trained_columns(names: Collection[str]) -> list[str]:
+    has_tokens = any(name.endswith("_ids") for name in names)
+    return [name for name in (_TOKEN_COLUMNS if has_tokens else _TEXT_COLUMNS) if name in names]
 
-    A stream has none, since it may not be readable twice.
-    """
+
+def data_digest(dataset: object) -> str | None:
+    """Return a hash of all of a dataset, without its media, or of the first row of a stream."""
+    if isinstance(dataset, IterableDataset):
+        row: dict[str, Any] = next(iter(undecoded(dataset)), {})
+        return digest([row[name] for name in _trained_columns(row)]).hex()
     if not isinstance(dataset, Dataset):
         return None
-    has_tokens = any(name.endswith("_ids") for name in dataset.column_names)
-    names = [name for name in (_TOKEN_COLUMNS if has_tokens else _TEXT_COLUMNS) if name in dataset.column_names]
+    result = xxhash.xxh3_64()
+    for table in tables(dataset, _trained_columns(dataset.column_names)):
+        for _, array in leaves(table.combine_chunks()):
+            is_tokens = pa.types.is_integer(array.type) and not array.null_count
+            result.update(array.to_numpy().astype(np.int64).tobytes() if is_tokens else digest(array.to_pylist()))
+    return result.hexdigest()
+
+
+def sample_digest(dataset: object) -> str | None:
+    """Return a hash of some rows, which is all that versions 1 and 2 of `run.json` have."""
+    if not isinstance(dataset, Dataset):
+        return None
+    names = _trained_columns(dataset.column_names)
     rows = np.unique(np.linspace(0, len(dataset) - 1, _SAMPLED_ROWS).astype(int)).tolist()
     values = dataset.select_columns(names).with_format("arrow")[rows].to_pydict() if names else {}
     return xxhash.xxh3_64_hexdigest(repr((len(dataset), values)).encode())
 
 
 def weights_digest(model: torch.nn.Module) -> str:
-    digest = xxhash.xxh3_64()
-    for param in model.parameters():
+    """Of a model with an adapter, only the layers under that count."""
+    result = xxhash.xxh3_64()
+    for name, param in model.named_parameters():
         tensor = local_part(param)
-        if not tensor.is_meta:
-            digest.update(tensor.flatten()[:_SAMPLED_WEIGHTS].float().cpu().numpy().tobytes())
-    return digest.hexdigest()
+        if not tensor.is_meta and (
+            not is_peft_model(model) or (name.endswith("base_layer.weight") and "token_adapter" not in name)
+        ):
+            result.update(tensor.flatten()[:_SAMPLED_WEIGHTS].float().cpu().numpy().tobytes())
+    return result.hexdigest()
 
 
 def settings_of(args: TrainingArguments, model: torch.nn.Module) -> dict[str, Any]:
@@ -66,70 +93,65 @@ def settings_of(args: TrainingArguments, model: torch.nn.Module) -> dict[str, An
     options = args.to_dict() | {"world_size": args.world_size}
     adapter = getattr(model, "active_peft_config", None)
     options |= {name: getattr(adapter, name) for name in _OF_ADAPTER if hasattr(adapter, name)}
-    return {name: value for name, value in options.items() if is_plain(value) and not _NO_EFFECT.search(name)}
+    if hasattr(args, "predict_with_generate"):  # there it is for evaluation
+        del options["generation_kwargs"]
+    shaping = {name: value for name, value in options.items() if name in _OF_RUN or not _NO_EFFECT.search(name)}
+    return {name: value for name, value in shaping.items() if is_plain(value)}
 
 
 @dataclass
 class RunRecord:
     """
     Args:
-        data (`str`, *optional*):
-            A hash of the train dataset.
+        data, all_data (`str`, *optional*):
+            Hashes of some rows of the train dataset, and of all.
         reference (`dict[str, str]`):
-            A hash of the reference model, under a key that says how its weights are held.
+            A hash of the reference model or of an adapter's base, under a key that says how its weights are held.
     """
 
     settings: dict[str, Any]
-    data: str | None
-    reference: dict[str, str]
+    data: str | None = None
+    reference: dict[str, str] = field(default_factory=dict)
+    all_data: str | None = None
 
-    def refuse_other_reference(self, then: "RunRecord", checkpoint: Path) -> None:
-        if any(then.reference.get(form, digest) != digest for form, digest in self.reference.items()):
-            raise ValueError(
-                f"The run that wrote {checkpoint} had another reference model. The reference is the model that is "
-                "passed, so pass the one that the run began with, and not a checkpoint or a folder that it has saved "
-                "into. To train against this one, leave out `resume_from_checkpoint`."
-            )
-
-    def differences(self, then: "RunRecord", checkpoint: Path) -> list[str]:
-        """Return a warning for each kind of difference from the run that wrote `checkpoint`."""
-        changes = {
+    def changes(self, then: "RunRecord") -> dict[str, str]:
+        return {
             name: f"`{name}` was {value} and is {self.settings[name]}"
             for name, value in without_secrets(then.settings).items()
             if self.settings.get(name, value) != value
         }
-        of_order = [changes.pop(name) for name in _ORDER if name in changes]
-        if None not in (then.data, self.data) and then.data != self.data:
-            of_order.append("the train dataset has other rows or tokens")
-        ignored = [changes.pop(name) for name in _IN_OPTIMIZER_STATE if name in changes]
-        warnings = {
-            f"The run will not go on as the one that wrote {checkpoint} would have: {'; '.join(of_order)}. Some rows may "
-            "be repeated or skipped. If that is not meant, restore the first run's data and options.": of_order,
-            f"The optimizer keeps the settings of {checkpoint}, so this is ignored: {'; '.join(ignored)}. To apply it, "
-            "start a new run with the checkpoint as its model.": ignored,
-            f"From {checkpoint} on, the run has other settings: {'; '.join(changes.values())}.": changes,
-        }
-        return [warning for warning, found in warnings.items() if found]
 
+    def breaks(self, then: "RunRecord") -> list[str]:
+        """What makes this another run than `then`."""
+        changes = self.changes(then)
+        found = [changes[name] for name in _OF_RUN if name in changes]
+        old, new = (
+            prod(settings[name] for name in _OF_BATCH) for settings in (self.settings | then.settings, self.settings)
+        )
+        if old != new:
+            found.append(
+                f"a step had {old} rows and has {new} ({', '.join(changes[name] for name in _OF_BATCH if name in changes)})"
+            )
+        hashes = (then.data, self.data) if then.all_data is None else (then.all_data, self.all_data)
+        if None not in hashes and hashes[0] != hashes[1]:
+            found += [
+                "the train dataset has other rows or tokens",
+                *(changes[name] for name in OF_ROWS if name in changes),
+            ]
+        if any(then.reference.get(form, own) != own for form, own in self.reference.items()):
+            found.append(
+                "it had another base or reference model, which is the one that is passed, and not a checkpoint"
+            )
+        return found
 
-def change_rate(optimizer: Optimizer, scheduler: Any, old: float | None, new: float) -> bool:
-    """
-    Scale a restored optimizer and its schedule from the peak rate `old` to `new`. Return whether it now has `new`.
-
-    `old` is `None` if the checkpoint does not record it.
-    """
-    peaks = [group.get("initial_lr", group["lr"]) for group in optimizer.param_groups]
-    scheduler = getattr(scheduler, "scheduler", scheduler)  # within accelerate's
-    if old == new or (old not in peaks and new in peaks):
-        return True
-    if not old or old not in peaks or not hasattr(scheduler, "base_lrs"):
-        return False
-
-    def scaled(rate: float) -> float:
-        return new if rate == old else rate * new / old
-
-    for group in optimizer.param_groups:
-        group["lr"], group["initial_lr"] = scaled(group["lr"]), scaled(group["initial_lr"])
-    scheduler.base_lrs = list(map(scaled, scheduler.base_lrs))
-    scheduler._last_lr = [group["lr"] for group in optimizer.param_groups]
-    return True
+    def compare(self, then: "RunRecord", checkpoint: Path, goes_on_anyway: bool) -> None:
+        """Refuse to resume as another run, and warn of any other change."""
+        breaks = self.breaks(then)
+        if breaks and not goes_on_anyway:
+            raise ValueError(
+                f"This is not the run that wrote {checkpoint}: {'; '.join(breaks)}. Restore that, or start a new run "
+                "from the checkpoint, or set `resume_anyway`, with which some rows may be repeated or skipped."
+            )
+        changes = [text for name, text in self.changes(then).items() if name not in (*_OF_BATCH, *_OF_RUN, *OF_ROWS)]
+        if breaks or changes:
+            warn(f"From {checkpoint} on, the run differs: {'; '.join(breaks + changes)}.")

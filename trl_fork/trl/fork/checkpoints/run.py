@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,8 @@ from .claim import Claim
 from .finite import refuse_broken_weights
 from .folder import INCOMPLETE, RUN_FILE, delete, is_whole, read_json, run_of, write_json
 from .launch import how_to_resume, launch_name
-from .record import RunRecord, change_rate
+from .optimizer import change_rate
+from .record import RunRecord
 from .saving import naming_a_full_disk
 from .step_end import StepEnd, counters_of, restore_counters
 
@@ -51,12 +52,12 @@ class Run(TrainerCallback):
             self.folder.note_run(self.name, self.start, launch_name())
 
     def compare_with_start(self) -> None:
-        if self.start is None or not self.earlier:
+        if self.start is None:
             return
-        then = RunRecord(self.earlier["settings"], self.earlier["data"], self.earlier["reference"])
-        self.record.refuse_other_reference(then, self.start)
-        for warning in self.record.differences(then, self.start):
-            logger.warning(warning)
+        known = {item.name: self.earlier[item.name] for item in fields(RunRecord) if item.name in self.earlier}
+        known.setdefault("settings", read_json(self.start / "ppo_settings.json"))
+        then = RunRecord(**known)
+        self.record.compare(then, self.start, getattr(self.args, "resume_anyway", True))
 
     def _states(self) -> dict[str, Any]:
         """The dataclasses that features of the trainer want in each checkpoint, by name."""
@@ -114,7 +115,7 @@ class Run(TrainerCallback):
         if best == folder or read_json(best / "trainer_state.json").get("best_metric", {}) == state.best_metric:
             state.best_model_checkpoint = str(best)
         if self.args.should_save:
-            record = {"version": 2, "run": self.name, **asdict(self.record)}
+            record = {"version": 3, "run": self.name, **asdict(self.record)}
             record |= {"first_step": self.first_step, "counters": counters}
             record["states"] = {key: asdict(item) for key, item in self._states().items()}
             write_json(folder / RUN_FILE, record)

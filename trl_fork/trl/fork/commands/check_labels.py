@@ -33,7 +33,8 @@ from ..adapters.stages import load_processor
 from ..checks.labels.report import LabelReport
 from ..common.escaping import escape
 from ..tokens.render import ProcessingClass
-from .file_arguments import FileParser, FileScriptArguments, fits_task, load_splits
+from .data_options import FileParser, FileScriptArguments
+from .file_arguments import fits_task, load_splits
 from .slips import refuse_unknown
 
 
@@ -152,7 +153,10 @@ def _check(argv: list[str]) -> list[LabelReport]:
         if task in ("grpo", "rloo"):
             args.beta = 0.0  # so that there is no reference
             options["reward_funcs"] = [lambda **_: []] * len(args.reward_weights or [1])
-        reports = Weightless(model, args=args, **options).show_labels()
+        trainer = Weightless(model, args=args, **options)
+        for findings in trainer._trl_row_findings()[:1]:
+            findings.adopt(vars(script_args).get("findings", ()))
+        reports = trainer.show_labels()
     if script_args.report_json:
         _write(Path(script_args.report_json), reports)
     return reports

@@ -3,6 +3,7 @@
 import math
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from trl.scripts.utils import DatasetMixtureConfig
 
 from ..common.escaping import escape
 from ..data.example import digest
+from ..data.files.folders import has_only_train
 from ..data.files.loader import is_data_file
 from ..data.task import Task
 from ..evaluation import measures
@@ -37,23 +39,24 @@ def _rows(job: Job) -> EvalRows:
     if options.dataset_eval_file and not job.mixture.datasets:  # the rows to train on are of no use here
         options.dataset_name, options.dataset_eval_file = options.dataset_eval_file, None
         options.max_rows = options.skip_rows = options.stratify_by = None
-    if options.dataset_name and not is_data_file(options.dataset_name) and job.mixture.test_split_size is None:
+    is_split = options.dataset_name and not is_data_file(options.dataset_name) and job.mixture.test_split_size is None
+    if is_split and not has_only_train(options.dataset_name):
         options.dataset_train_split = options.dataset_test_split
     if job.functions or options.reward_model_path:
         return job.rows(Task.GRPO, held_out=True)
-    fitting = (task for task in (Task.DPO, Task.SFT, Task.GRPO) if fits_task(task, options, job.args, job.mixture))
+    fitting = (task for task in (Task.DPO, Task.SFT, Task.GRPO) if fits_task(task, options, options, job.mixture))
     rows = job.rows(next(fitting, Task.SFT), held_out=True)
-    is_chat = rows.task is Task.SFT and all(row.get("messages") for row in rows.read)
+    is_chat = rows.task is Task.SFT and all(row.get("messages") for row in rows)
     if is_chat or rows.task is Task.GRPO:
         refuse_some_answers(rows)
-    if is_chat and not has_answer(rows.read[0]):
+    if is_chat and not has_answer(next(iter(rows))):
         return job.rows(Task.GRPO, held_out=True)
     return without_bad_answers(rows) if rows.task is Task.SFT else rows
 
 
 def _conditions(job: Job, rows: EvalRows) -> dict[str, Any]:
     """What saved scores must have in common with these, to be their baseline."""
-    options, kwargs = job.options, job.args.generation_kwargs
+    options, kwargs = job.options, job.options.generation_kwargs
     rewards = list(filter(None, map(function_version, job.functions)))
     rewards += [model_version(options.reward_model_path)] if options.reward_model_path else []
     return {
@@ -69,12 +72,18 @@ def _conditions(job: Job, rows: EvalRows) -> dict[str, Any]:
 
 def _measure(job: Job, path: str, rows: EvalRows, reward_model: Candidate | None, with_loss: bool) -> Result:
     candidate = job.load(path, rows)
+    steps = [partial(measures.on_prompts, candidate, job.functions, reward_model)]
     if rows.task is Task.DPO:
-        measured = measures.on_pairs(candidate, rows)
+        steps = [partial(measures.on_pairs, candidate)]
     elif rows.task is Task.SFT:
-        measured = measures.on_answers(candidate, rows, with_loss)
-    else:
-        measured = measures.on_prompts(candidate, rows, job.functions, reward_model)
+        has_prompts = any(row.get("prompt") is not None or row.get("messages") is not None for row in rows)
+        steps = (
+            [partial(measures.losses, candidate, job.options.dataset_text_field)]
+            if with_loss or not has_prompts
+            else []
+        )
+        steps += [partial(measures.on_answers, candidate)] if has_prompts else []
+    measured = {name: values for step in steps for name, values in measures.by_window(rows, step).items()}
     vocabulary = digest(candidate.renderer.tokenizer.get_vocab()).hex()
     return Result(path, measured, vocabulary, not candidate.is_reward_model)
 
@@ -117,7 +126,7 @@ def evaluate(options: EvaluateArguments, mixture: DatasetMixtureConfig) -> str:
 
     reward_model = job.reward_model(rows)
     results = [_measure(job, path, rows, reward_model, not options.skip_loss) for path in paths] + saved
-    if not job.args.should_save:
+    if not job.is_main:
         return ""
     for result in results:
         add_scores(result, rows, metrics)

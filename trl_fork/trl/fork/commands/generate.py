@@ -2,7 +2,9 @@
 
 import math
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -10,22 +12,18 @@ from typing import Any
 from trl.scripts.utils import DatasetMixtureConfig
 
 from ..common.escaping import escape
+from ..data.media.rows import Row
 from ..data.task import Task
 from ..evaluation.candidate import Candidate, is_reward_model
 from ..evaluation.decoding import Answer
-from ..evaluation.files import Record, apart_from, write_csv, write_jsonl
 from ..evaluation.keeping import Sample, best, training_row, worst
-from ..evaluation.measures import questions_of
-from ..evaluation.questions import Question
+from ..evaluation.measures import Measures, by_window
+from ..evaluation.output import Record, apart_from, write_csv, write_jsonl
+from ..evaluation.questions import Question, QuestionBuilder
 from ..evaluation.responses import ResponseParser
 from ..evaluation.rewarding import rewards_of
-from ..evaluation.rows import EvalRows
+from ..evaluation.rows import EvalRows, given
 from .inference import InferenceArguments, Job, option, run_command
-
-
-_WRITERS: dict[str, Any] = {".jsonl": write_jsonl, ".csv": write_csv}
-
-Rewards = dict[str, list[float | None]]
 
 
 @dataclass
@@ -43,7 +41,7 @@ class GenerateArguments(InferenceArguments):
 
 def _output_file(options: GenerateArguments) -> Path:
     path = Path(options.output_file or "")
-    if path.suffix.lower() not in _WRITERS:
+    if path.suffix.lower() not in (".jsonl", ".csv"):
         raise ValueError("Give --output_file, a name that ends in .jsonl or .csv.")
     if options.num_generations < (2 if options.keep == "pairs" else 1):
         raise ValueError("--num_generations must be at least 1, and with --keep pairs at least 2.")
@@ -64,104 +62,112 @@ def _sampling(kwargs: dict[str, Any], count: int) -> dict[str, Any]:
     return {"do_sample": True, "top_k": 0} | kwargs if is_sampled else kwargs
 
 
-def _total(rewards: Rewards, at: int) -> float | None:
-    """The sum of an answer's rewards, or `None` if there is none, or no finite one."""
-    known = [value for values in rewards.values() if (value := values[at]) is not None]
-    return sum(known) if known and math.isfinite(sum(known)) else None
+def _total(rewards: Measures, at: int, count: int) -> float | None:
+    """The sum of an answer's rewards. It has none if a reward left it unscored, but scored others of its `count`."""
+    group = slice(at - at % count, at - at % count + count)
+    own = [values[at] for values in rewards.values() if any(value is not None for value in values[group])]
+    return sum(own) if own and None not in own and math.isfinite(sum(own)) else None
 
 
-def _predictions(rows: EvalRows, answers: list[Answer], rewards: Rewards) -> list[Record]:
-    count = len(answers) // len(rows)
-    has_reasoning = any(answer.reasoning for answer in answers)
-    records = []
-    for at, answer in enumerate(answers):
-        added: Record = {"prediction": answer.text}
-        added |= {"reasoning": answer.reasoning} if has_reasoning else {}
-        added |= {"sample": at % count} if count > 1 else {}
-        added |= {"reward": _total(rewards, at)} if rewards else {}
-        added |= {name: values[at] for name, values in rewards.items() if len(rewards) > 1}
-        records.append(apart_from(added, rows.given[at // count]) | added)
-    return records
+def _completion(parser: ResponseParser, question: Question, answer: Answer) -> Any:
+    """An answer as a row to train on has it."""
+    example = question.encoded.example
+    turn = parser.turn(answer.ids, question.prompt.ids, example.template_kwargs.get("tools"))
+    turn = turn if answer.reasoning or "tool_calls" in turn else turn | {"content": answer.text}
+    return [turn] if example.is_chat else turn["content"]
 
 
-def _samples(
-    candidate: Candidate, questions: list[Question], answers: list[Answer], rewards: Rewards
-) -> list[list[Sample]]:
-    """Each prompt's samples, but for those that are empty or have no reward."""
-    count, parser = len(answers) // len(questions), ResponseParser(candidate.renderer)
-    groups: list[list[Sample]] = [[] for _ in questions]
-    for at, answer in enumerate(answers):
-        question, reward = questions[at // count], _total(rewards, at)
-        if reward is None or not answer.text.strip():
-            continue
-        example = question.encoded.example
-        turn = parser.turn(answer.ids, question.prompt.ids, example.template_kwargs.get("tools"))
-        turn = turn if answer.reasoning or "tool_calls" in turn else turn | {"content": answer.text}
-        groups[at // count].append(Sample([turn] if example.is_chat else turn["content"], reward, answer.hit_limit))
-    return groups
+def _sample(job: Job, candidate: Candidate, reward_model: Candidate | None, rows: list[Row]) -> Measures:
+    """Return columns with a value for each answer."""
+    options: Any = job.options
+    count, parser = options.num_generations, ResponseParser(candidate.renderer)
+    questions = QuestionBuilder(candidate.renderer, Task.GRPO, needs_reference=False).of_rows(rows, "input")
+    answers = candidate.answers(questions, count)
+    rewards = rewards_of(rows, questions, answers, candidate.renderer, job.functions, reward_model)
+    columns: Measures = {"prediction": [answer.text for answer in answers]}
+    columns["reasoning"] = [answer.reasoning for answer in answers]
+    columns |= {"sample": [at % count for at in range(len(answers))]} if count > 1 else {}
+    columns |= {"reward": [_total(rewards, at, count) for at in range(len(answers))]} if rewards else {}
+    columns |= rewards if len(rewards) > 1 else {}
+    if options.keep != "all":
+        columns["completion"] = [_completion(parser, questions[at // count], item) for at, item in enumerate(answers)]
+    return columns | {"is_cut": [answer.hit_limit for answer in answers]}
 
 
-def _kept(rows: EvalRows, groups: list[list[Sample]], options: GenerateArguments) -> tuple[list[Record], list[str]]:
-    """Return the rows to train on, and a line for each reason why a prompt may teach little or is left out."""
-    records, unusable, low, tied = [], 0, 0, 0
-    for row, samples in zip(rows.read, groups, strict=True):
+def _predictions(rows: EvalRows, columns: Measures, count: int) -> Iterator[Record]:
+    for number, row in enumerate(rows):
+        for at in range(number * count, (number + 1) * count):
+            added = {name: values[at] for name, values in columns.items() if name != "is_cut"}
+            yield apart_from(added, given(row)) | added
+
+
+def _choices(columns: Measures, options: GenerateArguments) -> tuple[list[dict[str, Sample]], list[str]]:
+    """Return what is kept of each prompt's samples, and a line for each reason why a prompt may teach little."""
+    choices: list[dict[str, Sample]] = []
+    count, unusable, low, tied = options.num_generations, 0, 0, 0
+    for start in range(0, len(columns["reward"]), count):
+        usable = (at for at in range(start, start + count) if columns["prediction"][at].strip())
+        samples = [Sample(*(columns[name][at] for name in ("completion", "reward", "is_cut"))) for at in usable]
+        samples = [sample for sample in samples if sample.reward is not None]
         winner = best(samples)
+        choices.append({})
         if winner is None:
             unusable += 1
-            continue
-        if options.min_reward is not None and winner.reward < options.min_reward:
+        elif options.min_reward is not None and winner.reward < options.min_reward:
             low += 1
-            continue
-        loser = worst(samples)
-        tied += winner.reward == loser.reward and options.num_generations > 1
-        if options.keep == "best":
-            records.append(training_row(row, completion=winner))
-        elif winner.reward > loser.reward:
-            records.append(training_row(row, chosen=winner, rejected=loser))
+        else:
+            loser = worst(samples)
+            tied += winner.reward == loser.reward and count > 1
+            pair = {"chosen": winner, "rejected": loser} if winner.reward > loser.reward else {}
+            choices[-1] = {"completion": winner} if options.keep == "best" else pair
     fate = "are left out" if options.keep == "pairs" else "are kept, however low their reward (see --min_reward)"
     reasons = {
         f"have samples that all tie, and {fate}": tied,
         "have only samples that are cut off, empty or unscored, and are left out": unusable,
         "stay below --min_reward, and are left out": low,
     }
-    return records, [f"{count:,} of {len(rows):,} prompts {reason}." for reason, count in reasons.items() if count]
+    return choices, [f"{some:,} of {len(choices):,} prompts {reason}." for reason, some in reasons.items() if some]
+
+
+def _kept(rows: EvalRows, choices: list[dict[str, Sample]]) -> Iterator[Record]:
+    return (training_row(row, **choice) for row, choice in zip(rows, choices, strict=True) if choice)
 
 
 def generate(options: GenerateArguments, mixture: DatasetMixtureConfig) -> str:
     path = _output_file(options)
+    is_csv = path.suffix.lower() == ".csv"
     job = Job(options, mixture, path.parent, f".{path.name}.progress")
     job.refuse_to_replace([path], "--output_file", options.overwrite)
-    job.args.generation_kwargs = _sampling(dict(job.args.generation_kwargs or {}), options.num_generations)  # type: ignore[arg-type]
+    job.serving.generation_kwargs = _sampling(job.serving.generation_kwargs, options.num_generations)
     rows = job.rows(Task.GRPO, held_out=False)
-    if options.keep != "all" and path.suffix.lower() == ".csv" and isinstance(rows.read[0]["prompt"], str):
+    if options.keep != "all" and is_csv and isinstance(next(iter(rows))["prompt"], str):
         raise ValueError("A CSV file guards text that starts like a formula, which would be trained. Write .jsonl.")
     if is_reward_model(str(options.model_name_or_path)):
         raise ValueError("A reward model cannot generate. To score with it, give it as --reward_model_path.")
 
     candidate = job.load(str(options.model_name_or_path), rows)
-    questions = questions_of(candidate, rows)
-    answers = candidate.answers(questions, options.num_generations)
-    reward_model = job.reward_model(rows)
-    rewards = rewards_of(rows, questions, answers, candidate.renderer, job.functions, reward_model)
-    if not job.args.should_save:
+    columns = by_window(rows, partial(_sample, job, candidate, job.reward_model(rows)))
+    if not job.is_main:
         return ""
-
-    lines = [f"Generated {len(answers):,} answers to {len(rows):,} prompts."]
-    if cut := sum(answer.hit_limit for answer in answers):
+    count = len(columns["prediction"])
+    lines = [f"Generated {count:,} answers to {len(rows):,} prompts."]
+    if cut := sum(columns["is_cut"]):
         lines.append(f"{cut:,} of them were cut off. Raise `max_new_tokens` in --generation_kwargs to let them end.")
-    if totals := [total for at in range(len(answers)) if (total := _total(rewards, at)) is not None]:
+    if totals := [total for total in columns.get("reward", ()) if total is not None]:
         lines.append(f"The mean reward of the {len(totals):,} that have one is {fmean(totals):.3f}.")
-    if options.keep == "all":
-        records = _predictions(rows, answers, rewards)
-    else:
-        records, notes = _kept(rows, _samples(candidate, questions, answers, rewards), options)
-        lines += notes
-    if not records:
+    records = partial(_predictions, rows, columns, options.num_generations)
+    if options.keep != "all":
+        choices, notes = _choices(columns, options)
+        records, count, lines = partial(_kept, rows, choices), sum(map(bool, choices)), lines + notes
+    if not count:
         raise ValueError("\n".join(["No row is left to write.", *lines, "Sample more, or at a higher `temperature`."]))
     job.refuse_to_replace([path], "--output_file", options.overwrite)  # another run may have ended since
-    _WRITERS[path.suffix.lower()](path, records)
+    if is_csv:
+        write_csv(path, records)
+    else:
+        write_jsonl(path, records())
     job.journal.discard()
-    return "\n".join([*lines, escape(f"Wrote {len(records):,} rows to {path}.")])
+    return "\n".join([*lines, escape(f"Wrote {count:,} rows to {path}.")])
 
 
 def main(argv: list[str]) -> int:

@@ -1,6 +1,7 @@
 """What `trl evaluate` and `trl generate` share: their options, their launch, and the way to their rows and models."""
 
 import importlib
+import json
 import os
 import sys
 from collections.abc import Callable
@@ -16,18 +17,18 @@ from trl.cli.commands import get_commands
 from trl.cli.commands.training import TrainingCommand
 from trl.scripts.utils import DatasetMixtureConfig
 from trl.trainer.model_config import ModelConfig
-from trl.trainer.sft_config import SFTConfig
 from trl.trainer.utils import get_quantization_config
 
 from ..common.escaping import escape
 from ..data.files.loader import paths_of
-from ..data.layouts.reader import Reader
-from ..data.sources.additions import with_rows_as_given
+from ..data.layouts.known import TOKENS
+from ..data.layouts.storage import by_name, column_names
 from ..data.task import Task
-from ..evaluation.candidate import Candidate, is_reward_model
-from ..evaluation.journal import Journal
-from ..evaluation.rows import EvalRows, read_rows
-from .file_arguments import FileParser, FileScriptArguments, load_rows
+from ..evaluation.candidate import Candidate, Serving, is_reward_model
+from ..evaluation.loop import Journal, Loop
+from ..evaluation.rows import EvalRows
+from .data_options import FileParser, FileScriptArguments
+from .file_arguments import load_rows, warn_of_other_draw
 from .functions import load_reward_function
 from .slips import refuse_unknown
 
@@ -41,6 +42,8 @@ class InferenceArguments(FileScriptArguments):
     model_name_or_path: str | None = option(None, "A model, or an adapter.")
     dataset_columns: dict[str, Any] | str | None = option(None, "As in `trl sft`.")
     dataset_text_field: str = option("text", "As in `trl sft`.")
+    skip_bad_rows: bool = option(False, "As in `trl sft`.")
+    accept_label_findings: list[str] | None = option(None, "As in `trl sft`.")
     max_samples: int | None = option(None, "Take only the first rows. For a sample, use --max_rows.")
     generation_kwargs: dict[str, Any] | str | None = option(None, "Options of `GenerationConfig`, as JSON.")
     reward_funcs: list[str] | None = option(None, "As in `trl grpo`: functions, or metrics such as exact_match.")
@@ -62,6 +65,11 @@ class InferenceArguments(FileScriptArguments):
     trust_remote_code: bool = option(False, "Run a model's own code.")
     nproc_per_node: int = option(1, "The number of processes, each with its own copy of the model.")
 
+    def __post_init__(self) -> None:
+        for name in ("dataset_columns", "generation_kwargs"):
+            if isinstance(getattr(self, name), str):
+                setattr(self, name, json.loads(getattr(self, name)))
+
 
 def _listed(files: Any) -> list[str]:
     """`data_files` may be a name, a list of them, or either for each split."""
@@ -70,9 +78,22 @@ def _listed(files: Any) -> list[str]:
     return [files] if isinstance(files, str) else list(files or ())
 
 
-def _shared_with(kind: Any, options: InferenceArguments) -> dict[str, Any]:
-    names = {item.name for item in fields(InferenceArguments)} & {item.name for item in fields(kind) if item.init}
-    return {name: getattr(options, name) for name in names}
+def _serving(options: InferenceArguments, journal: Journal) -> Serving:
+    on_cpu = not torch.accelerator.is_available()
+    state = PartialState(cpu=on_cpu)
+    loop = Loop(state.device, options.seed, state.process_index, state.num_processes, journal=journal)
+    loop.is_silent = not state.is_main_process
+    dtype = options.dtype or ("float32" if on_cpu else "auto")
+    loading: dict[str, Any] = {"dtype": dtype, "trust_remote_code": options.trust_remote_code}
+    shared = {item.name: getattr(options, item.name) for item in fields(ModelConfig) if item.name in vars(options)}
+    if quantization := get_quantization_config(replace(ModelConfig(**shared), dtype=dtype)):
+        loading["quantization_config"] = quantization
+    budget = str(options.max_tokens_per_pass or "auto").lower()
+    if budget != "auto" and not (budget.isdecimal() and int(budget)):
+        raise ValueError(f'--max_tokens_per_pass must be at least 1, or "auto". Got {budget!r}.')
+    kwargs: Any = options.generation_kwargs or {}
+    tokens = None if budget == "auto" else int(budget)  # with no budget, a batch is cut only if it does not fit
+    return Serving(loop, loading, options.per_device_eval_batch_size, kwargs, options.prefix_sharing, tokens)
 
 
 class Job:
@@ -89,34 +110,21 @@ class Job:
             raise ValueError(f"{options.reward_model_path} is not a reward model. Give the output of `trl reward`.")
         self.options, self.mixture, self.journal = options, mixture, Journal(folder / progress)
         self.functions = list(map(load_reward_function, options.reward_funcs or ()))
-        shared = _shared_with(SFTConfig, options)
-        if (
-            str(options.max_tokens_per_pass).lower() == "auto"
-        ):  # with no budget, a batch is cut only if it does not fit
-            del shared["max_tokens_per_pass"]
-        self.args = SFTConfig(
-            output_dir=str(folder),
-            use_cpu=not torch.accelerator.is_available(),
-            bf16=False,
-            report_to="none",
-            **shared,
-        )
+        self.serving = _serving(options, self.journal)
+        self.is_main = self.serving.loop.replica == 0
+        vars(options)["output_dir"] = str(folder)  # where skipped rows are recorded
 
     def rows(self, task: Task, held_out: bool) -> EvalRows:
         """Return the rows that a training command would train on or, with `held_out`, those that it would evaluate on."""
-        options, args = self.options, self.args
-        train, test = load_rows(options, args, task, self.mixture, [with_rows_as_given])
-        chosen = test if held_out and test is not None else train
-        reader = replace(Reader.of(task, args), joins_text=True)
-        file = options.dataset_eval_file if chosen is test else None
-        file = None if options.dataset_transform else file or options.dataset_name
-        datasets = list(chosen.values()) if isinstance(chosen, dict) else [chosen]
-        if options.max_samples is not None:
-            datasets = [
-                dataset.take(min(options.max_samples, getattr(dataset, "num_rows", options.max_samples)))
-                for dataset in datasets
-            ]
-        return read_rows(datasets, reader, file, options.dataset_encoding)
+        options, args = self.options, replace(self.options)
+        vars(args)["output_dir"] = vars(options)["output_dir"]
+        train, test = load_rows(
+            options, args, task, self.mixture, name="eval" if held_out else "input", keeps_given=True
+        )
+        datasets = list(by_name(test if held_out and test is not None else train).values())
+        if not set(TOKENS).isdisjoint(column_names(datasets[0])):
+            raise ValueError("The rows hold tokens, which belong to one tokenizer. Give the text.")
+        return EvalRows(task, datasets, args.system_prompt, options.max_samples)
 
     def _inputs(self) -> set[Path]:
         options = self.options
@@ -134,15 +142,12 @@ class Job:
             raise ValueError(f"{earlier[0]} already exists. Give another {option}, or replace it with --overwrite.")
 
     def load(self, path: str, rows: EvalRows) -> Candidate:
-        dtype = self.options.dtype or ("float32" if self.args.use_cpu else "auto")
-        config = replace(ModelConfig(**_shared_with(ModelConfig, self.options)), dtype=dtype)
-        quantization = get_quantization_config(config)
-        loading = {"dtype": dtype} | ({"quantization_config": quantization} if quantization else {})
-        return Candidate(path, self.args, loading, self.journal, rows)
+        warn_of_other_draw(path, self.options, self.mixture)
+        return Candidate(path, self.serving, rows)
 
     def reward_model(self, rows: EvalRows) -> Candidate | None:
         path = self.options.reward_model_path
-        return self.load(path, rows) if path else None
+        return Candidate(path, self.serving, rows) if path else None
 
 
 def _training_options() -> set[str]:

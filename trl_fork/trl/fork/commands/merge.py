@@ -14,10 +14,11 @@ from trl.trainer.utils import create_model_from_path
 
 from ..adapters.folders import is_adapter_folder
 from ..adapters.loading import load_adapter_folder
-from ..adapters.merging import merged, probe_logits, refuse_different
+from ..adapters.merging import Rounding, merged, probe_logits, refuse_different
 from ..adapters.stacking import is_taken_from_base
 from ..adapters.stages import saved_processor
 from ..adapters.stops import add_stop_token
+from ..checkpoints.folder import copy_draw_mark
 from ..common.escaping import escape
 
 
@@ -65,7 +66,8 @@ def merge(folder: str, output_dir: str, dtype: str, trust_remote_code: bool, tok
     kind = transformers.AutoModelForSequenceClassification if config.task_type == "SEQ_CLS" else None
     model = load_adapter_folder(folder, kind, _dequantized, dtype=held_dtype, **loading)
     of_adapter = probe_logits(model)
-    model = merged(model, getattr(torch, dtype))
+    rounding = Rounding(getattr(torch, dtype))
+    model = merged(model, rounding)
     of_merged = probe_logits(model)
     if dtype == "float32":
         refuse_different(of_merged, of_adapter, "The merged model")
@@ -74,12 +76,17 @@ def merge(folder: str, output_dir: str, dtype: str, trust_remote_code: bool, tok
     with tempfile.TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent) as scratch:
         written = Path(scratch, "model")
         _save(model, written, options)
+        copy_draw_mark(Path(folder), written)
         del model
         gc.collect()  # or two models would be held at once
         of_written = probe_logits(create_model_from_path(str(written), kind, dtype=dtype, **loading))
         refuse_different(of_written, of_merged, "The saved model")
         written.replace(target)
-    remedy = "" if dtype == "float32" else " That rounding can change a close prediction: --dtype float32 avoids it."
+    remedy = (
+        ""
+        if dtype == "float32"
+        else f" Rounding kept {rounding.share:.0%} of the update, and added noise that --dtype float32 avoids."
+    )
     difference = (of_written - of_adapter).abs().max()
     return f"As written, in {dtype}, its logits differ from the adapter's by up to {difference:.2g}.{remedy}"
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..checkpoints.stopping import StopOnSignal
-from .file_arguments import FileParser, FileScriptArguments, load_splits
+from .data_options import FileParser, FileScriptArguments
+from .file_arguments import load_splits
 from .functions import load_reward_function
 from .summary import announce, sum_up
 
@@ -43,7 +44,7 @@ def main(script_args: PPOScriptArguments, training_args: Any, model_args: Any, d
         raise SystemExit("error: there is no policy. Give --model_name_or_path.")
     if not (training_args.reward_model_path or script_args.reward_funcs):
         raise SystemExit("error: there is no reward. Give --reward_model_path, --reward_funcs, or both.")
-    if training_args.stop_token_id is None:
+    if training_args.stop_token_id is None and training_args.stop_token is None:
         training_args.stop_token = "eos"
     options = {"revision": model_args.model_revision, "attn_implementation": model_args.attn_implementation}
     options |= {"dtype": model_args.dtype}

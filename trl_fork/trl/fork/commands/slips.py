@@ -12,6 +12,7 @@ from accelerate.commands.launch import launch_command_parser
 from torch.distributed.run import get_args_parser
 from transformers.utils import cached_file
 
+from ..adapters.folders import is_adapter_folder
 from ..checkpoints.claim import Claim, chosen_folder, start_of
 from ..checkpoints.folder import OutputFolder
 from .older_options import fate_of
@@ -123,7 +124,5 @@ def refuse_slips(parser: Any, arguments: list[str]) -> None:
         _fail(f"`{parser.prog}` always trains, so remove --do_train. To score a model, use `trl evaluate`.")
     _refuse_missing_model(options)
     lora = sorted(name for name in given if name.startswith("lora_") or name in ("use_rslora", "use_dora"))
-    if lora and not options["use_peft"]:
-        logging.getLogger(__name__).warning(
-            f"--{lora[0]} has no effect without --use_peft, so no LoRA is added. Pass --use_peft for one."
-        )
+    if lora and not options["use_peft"] and not is_adapter_folder(options["model_name_or_path"]):
+        _fail(f"--{lora[0]} has no effect without --use_peft, so all weights would train. Add that, or remove this.")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import sys
 from dataclasses import fields
@@ -13,10 +14,10 @@ from transformers import Trainer
 from trl.scripts.utils import DatasetMixtureConfig
 
 from ..checkpoints.launch import COMMAND
-from ..checks.labels.reading import file_findings, reading_findings, stored_verdicts
-from ..checks.labels.report import Finding
 from ..common.escaping import escape
-from .file_arguments import FileScriptArguments
+from ..common.findings import Finding
+from .data_options import FileScriptArguments
+from .file_arguments import warn_of_other_draw
 
 
 # The ends of the names of the metrics that people decide by. A generation metric may have any name.
@@ -53,20 +54,14 @@ def _metric_lines(trainer: Trainer) -> list[str]:
     return lines
 
 
-def _findings(trainer: Trainer) -> list[Finding]:
-    findings = file_findings(trainer.train_dataset, "train", trainer.args)
-    rows, labels = getattr(trainer, "_trl_rows", None), getattr(trainer, "_trl_labels", None)
-    for prepared in rows.preparations if rows else ():
-        findings += reading_findings(prepared, stored_verdicts(prepared.whole), prepared.name, trainer.args)
-    findings += labels.findings.items if labels else []
-    findings += trainer.run_findings
-    return [finding for finding in findings if not finding.accepted]
-
-
-def _findings_line(trainer: Trainer) -> str:
+def _findings_line(trainer: Trainer, of_loading: list[Finding]) -> str:
     if trainer.args.check_dataset_labels is False:
         return "The checks were turned off."
-    codes = dict.fromkeys(finding.code for finding in _findings(trainer))
+    of_rows = [item for findings in trainer._trl_row_findings() for item in findings.items]
+    findings = [*of_loading, *of_rows, *trainer.run_findings]
+    codes = dict.fromkeys(
+        item.code for item in findings if item.code not in (trainer.args.accept_label_findings or ())
+    )
     return f"Findings, which the warnings above explain: {', '.join(codes)}." if codes else "No findings."
 
 
@@ -86,6 +81,8 @@ def _data_flags(script_args: FileScriptArguments, args: Any, mixture: DatasetMix
     text_field = getattr(args, "dataset_text_field", "text")
     flags |= {
         "dataset_columns": args.dataset_columns,
+        "skip_bad_rows": args.skip_bad_rows or None,
+        "accept_label_findings": args.accept_label_findings,
         "dataset_text_field": text_field if text_field != "text" else None,
     }
     size = mixture.test_split_size
@@ -127,5 +124,9 @@ def _comparison(
 
 def sum_up(trainer: Trainer, script_args: FileScriptArguments, start: str, mixture: DatasetMixtureConfig) -> None:
     """`start` is the model that the run began with."""
-    lines = ["", *_metric_lines(trainer), _findings_line(trainer), *_comparison(trainer, script_args, start, mixture)]
-    trainer.accelerator.print("\n".join(map(escape, lines)))
+    if os.path.exists(os.path.join(start, "training_args.bin")):
+        warn_of_other_draw(start, script_args, mixture)
+    findings = _findings_line(trainer, vars(script_args).get("findings", []))
+    lines = ["", *_metric_lines(trainer), findings, *_comparison(trainer, script_args, start, mixture)]
+    # The command must work as it is printed, so a system prompt keeps its line breaks and tabs
+    trainer.accelerator.print(re.sub(r"[^\n\t]+", lambda text: escape(text[0]), "\n".join(lines)))

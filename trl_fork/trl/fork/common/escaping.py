@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import re
-from collections.abc import Sequence
 
 
 logger = logging.getLogger("trl.rows")
@@ -20,12 +19,6 @@ def escape(text: str, as_json: bool = False) -> str:
 
 def json_line(value: object) -> str:
     return escape(json.dumps(value, ensure_ascii=False), as_json=True) + "\n"
-
-
-def listed(rows: Sequence[int]) -> str:
-    """Name some rows by their numbers, as in "3 rows (0, 4, 7)"."""
-    more = f" and {len(rows) - 10:,} more" if len(rows) > 10 else ""
-    return f"{len(rows):,} row{'s' * (len(rows) != 1)} ({', '.join(map(str, rows[:10]))}{more})"
 
 
 def warn(text: str) -> None:

@@ -124,8 +124,8 @@ def _fsdp_gathered(trainer: Trainer) -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def _unwrapped(trainer: Trainer, gather_deepspeed3_params: bool) -> Iterator[None]:
-    if not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):
+def _unwrapped(trainer: Trainer | None, gather_deepspeed3_params: bool) -> Iterator[None]:
+    if trainer is None or not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):
         yield
         return
     model, failure = trainer.model_wrapped, None
@@ -144,10 +144,10 @@ def _unwrapped(trainer: Trainer, gather_deepspeed3_params: bool) -> Iterator[Non
 
 @contextmanager
 def generating(
-    trainer: Trainer, model: PreTrainedModel, config: GenerationConfig, gather_deepspeed3_params: bool = True
+    trainer: Trainer | None, model: PreTrainedModel, config: GenerationConfig, gather_deepspeed3_params: bool = True
 ) -> Iterator[None]:
     """
-    Get `model`, which is the trainer's model or a part of it, ready to `generate` with `config` and nothing else.
+    Get `model`, which is any trainer's model or a part of it, ready to `generate` with `config` and nothing else.
 
     `generate` fills every setting that its caller left unset from the checkpoint's generation config, so passing a
     config does not keep out the checkpoint's penalties or sampling. That config is set aside for the block.

@@ -1,17 +1,16 @@
 """A row, in the one shape that is rendered."""
 
 import json
-import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import xxhash
 from transformers import ProcessorMixin
 
-from trl.data_utils import common_prefix_length, extract_prompt
+from trl.data_utils import extract_prompt
 
 from .layouts.conversion import split_pair
-from .layouts.known import READ_FROM, starts_conversation
+from .layouts.known import starts_conversation
 from .layouts.turns import Message, from_json, is_masked, last_turn_of, lists_tools, read_turns
 from .media.rows import MEDIA_COLUMNS, MediaRow, Row, has_media, split_media
 from .task import Task
@@ -20,7 +19,7 @@ from .task import Task
 ANSWER_MEDIA_COLUMNS = tuple(f"{answer}_{name}" for answer in ("chosen", "rejected") for name in MEDIA_COLUMNS)
 TEXT_COLUMNS = ("prompt", "completion", "chosen", "rejected", "messages", "tools", "chat_template_kwargs")
 # Every column that an example is made from, but for SFT's running text
-COLUMNS = (*TEXT_COLUMNS, *MEDIA_COLUMNS, *ANSWER_MEDIA_COLUMNS, READ_FROM)
+COLUMNS = (*TEXT_COLUMNS, *MEDIA_COLUMNS, *ANSWER_MEDIA_COLUMNS)
 
 Content = Any  # a `str`, or a `list[Message]`: the same in all parts of an example
 
@@ -120,40 +119,24 @@ class Example:
         return self.at_turn(last if last >= 0 else len(turns))
 
 
-def _spelt(value: object) -> str:
+def with_system(row: Row, text: str | None) -> Row:
+    """Open a row's conversation with this system prompt, unless it has its own."""
+    if text is None:
+        return row
+    names = [name for name in ("prompt", "messages") if row.get(name)][:1] or ["chosen", "rejected"]
+    chats = {name: row[name] for name in names if isinstance(row.get(name), list)}
+    lacking = {name: turns for name, turns in chats.items() if turns[0]["role"] not in ("system", "developer")}
+    return {**row, **{name: [{"role": "system", "content": text}, *turns] for name, turns in lacking.items()}}
+
+
+def spelt(value: object) -> str:
     data = value.tobytes() if hasattr(value, "tobytes") else value
     return xxhash.xxh3_128_hexdigest(data) if isinstance(data, bytes) else repr(value)
 
 
 def digest(value: object) -> bytes:
     """A hash of some of a row's values, images among them."""
-    return xxhash.xxh3_128_digest(json.dumps(value, default=_spelt, sort_keys=True).encode())
-
-
-def _prompt_of_tokens(row: Row) -> list[int]:
-    if "prompt_ids" in row:
-        return row["prompt_ids"]
-    for prefix in ("ids", "input_ids"):
-        if chosen := row.get(f"chosen_{prefix}"):
-            return chosen[: common_prefix_length(chosen, row[f"rejected_{prefix}"])]
-    start = next((index for index, label in enumerate(row.get("labels") or ()) if label != -100), 0)
-    return row["input_ids"][: start or None]
-
-
-def prompt_key(row: Row, task: Task, text_field: str = "text") -> bytes:
-    """A hash that is equal for the rows with one prompt and the same media. A row with no prompt has its own."""
-    prompt: Content
-    if all(row.get(name) is None for name in ("prompt", "chosen", "messages", text_field)):
-        prompt = _prompt_of_tokens(row)
-    else:
-        example = Example.from_text(row, Task.DPO if "chosen" in row and task is Task.KTO else task, text_field)
-        prompt = example.question().prompt
-        if isinstance(prompt, str) and row.get("prompt") is None:
-            # Two answers may start alike, so their common start is cut back to the end of a sentence
-            prompt = "".join(re.findall(r"(?s)\A.*[.?!:\n]", prompt)) or prompt
-        prompt = prompt or example.answers
-    media = [row.get(name) or None for name in MEDIA_COLUMNS]
-    return digest([prompt, media])
+    return xxhash.xxh3_128_digest(json.dumps(value, default=spelt, sort_keys=True).encode())
 
 
 def _pair(row: Row, task: Task) -> tuple[Content, list[Content]]:

@@ -16,6 +16,7 @@ class Task(StrEnum):
     KTO = "kto", 1, ("prompt_ids", "completion_ids")
     PPO = "ppo", 0, ("input_ids",)
     GRPO = "grpo", 0, ()
+    ANSWERED = "answered", 1, ()  # SFT's rows, but only those with a prompt
 
     def __new__(cls, name: str, answers: int = 0, tokens: tuple[str, ...] = ()) -> Self:
         task = str.__new__(cls, name)
@@ -24,4 +25,4 @@ class Task(StrEnum):
 
     @classmethod
     def _missing_(cls, value: object) -> None:
-        raise ValueError(f"`task` must be one of {list(map(str, cls))}, got {value!r}.")
+        raise ValueError(f"`task` must be one of {list(map(str, cls))[:-1]}, got {value!r}.")

@@ -1,19 +1,17 @@
 """Generate one answer for each question, in batches of similar length, on however many processes there are."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object, send_to_device
-from tqdm.auto import tqdm
-from transformers import GenerationConfig, PreTrainedTokenizerBase, Trainer
+from accelerate.utils import send_to_device
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from ..common.isolation import generating, stop_token_ids
-from ..compute.passes.inference import inference_of
+from ..common.isolation import stop_token_ids
+from ..compute.passes.inference import Inference
 from ..tokens.collate import TRAINED, Batcher
 from ..tokens.render import Renderer
+from .loop import Loop
 from .questions import Question
 from .responses import ResponseParser
 
@@ -31,35 +29,29 @@ class Answer:
     reasoning: str | None = None
 
 
-def generation_config(trainer: Trainer, tokenizer: PreTrainedTokenizerBase) -> GenerationConfig:
+def generation_config(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, given: Any) -> GenerationConfig:
     """Greedy decoding with the model's stop tokens, changed only by the user's `generation_kwargs`."""
-    kwargs = dict(trainer.args.generation_kwargs or {})
+    kwargs = dict(given or {})
     if unknown := sorted(kwargs.keys() - vars(GenerationConfig()).keys()):
         raise ValueError(f"Unknown `generation_kwargs` {unknown}. They must be options of `GenerationConfig`.")
     for key in kwargs.keys() & {"max_length", "min_length"}:
         raise ValueError(f"`{key}` in `generation_kwargs` counts a batch's padding. Use `{key[:3]}_new_tokens`.")
     if kwargs.get("num_return_sequences", 1) != 1:
         raise ValueError("`num_return_sequences` in `generation_kwargs` must be 1: each row is scored once.")
-    stops = stop_token_ids(trainer.model, tokenizer)
+    stops = stop_token_ids(model, tokenizer)
     pad_token_id = stops[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
     defaults: dict[str, Any] = {"max_new_tokens": DEFAULT_MAX_NEW_TOKENS, "do_sample": False, "use_cache": True}
     defaults |= {"eos_token_id": stops, "pad_token_id": pad_token_id}
     return GenerationConfig(**defaults | kwargs | {"return_dict_in_generate": False})
 
 
-def replica(trainer: Trainer) -> tuple[int, int]:
-    """The number of this process's copy of the model, and how many there are. Tensor-parallel ranks share one."""
-    accelerator = trainer.accelerator
-    size = 1 if accelerator.parallelism_config is None else accelerator.parallelism_config.tp_size
-    return accelerator.process_index // size, accelerator.num_processes // size
-
-
-def _inputs(renderer: Renderer, questions: list[Question], indices: list[int]) -> dict[str, Any]:
-    inputs, media = Batcher(renderer, padding_side="left")([questions[index].encoded for index in indices], indices)
+def _inputs(renderer: Renderer, questions: list[Question]) -> dict[str, Any]:
+    rows, origins = [question.encoded for question in questions], [question.origin for question in questions]
+    inputs, media = Batcher(renderer, padding_side="left")(rows, origins)
     del inputs[TRAINED]
-    if not questions[indices[0]].encoded.example.media:
+    if not rows[0].example.media:
         # A repetition penalty sees the padding, so each row is padded with a token that it has anyway
-        first_tokens = torch.tensor([questions[index].prompt.ids[:1] for index in indices])
+        first_tokens = torch.tensor([question.prompt.ids[:1] for question in questions])
         inputs["input_ids"] = torch.where(inputs["attention_mask"].bool(), inputs["input_ids"], first_tokens)
     return inputs | media
 
@@ -85,7 +77,7 @@ def _answer(ids: list[int], config: GenerationConfig, question: Question, parser
     return answer
 
 
-def batches_of(questions: list[Question], size: int) -> list[list[int]]:
+def _batches(questions: list[Question], size: int) -> list[list[int]]:
     """Longest first, so that running out of memory shows at once. Rows with media are batched apart."""
     order = sorted(range(len(questions)), key=lambda row: (-questions[row].pixels, -len(questions[row].prompt.ids)))
     has_media = [bool(question.encoded.example.media) for question in questions]
@@ -93,42 +85,33 @@ def batches_of(questions: list[Question], size: int) -> list[list[int]]:
     return [group[start : start + size] for group in groups for start in range(0, len(group), size)]
 
 
-@contextmanager
-def answering(
-    trainer: Trainer, renderer: Renderer, questions: list[Question], in_step: bool = False
-) -> Iterator[Callable[[list[int]], list[Answer]]]:
-    """Yield a function that answers the questions of some indices, in one batch. An index may be repeated."""
-    accelerator, config = trainer.accelerator, generation_config(trainer, renderer.tokenizer)
-    model = accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-    extra = {"tokenizer": renderer.tokenizer} if config.stop_strings else {}
-    parser = ResponseParser(renderer)
+@dataclass
+class Decoder:
+    """`model` must be ready to generate with `config`."""
 
-    def answer(batch: list[int]) -> list[Answer]:
-        inputs = send_to_device(_inputs(renderer, questions, batch), trainer.args.device)
-        with accelerator.autocast(), inference_of(trainer).generating(model, config):
-            output = model.generate(**inputs, generation_config=config, synced_gpus=in_step, **extra)
+    model: PreTrainedModel
+    renderer: Renderer
+    config: GenerationConfig
+    inference: Inference
+    loop: Loop
+    batch_size: int
+
+    def _generate(self, questions: list[Question], parser: ResponseParser) -> list[Answer]:
+        inputs, config = send_to_device(_inputs(self.renderer, questions), self.loop.device), self.config
+        extra = {"tokenizer": self.renderer.tokenizer} if config.stop_strings else {}
+        with self.inference.generating(self.model, config):
+            output = self.model.generate(**inputs, generation_config=config, synced_gpus=self.loop.in_step, **extra)
         rows = output[:, inputs["input_ids"].size(1) :].tolist()
-        return [_answer(ids, config, questions[index], parser) for index, ids in zip(batch, rows, strict=True)]
+        return [_answer(ids, config, question, parser) for question, ids in zip(questions, rows, strict=True)]
 
-    with generating(trainer, model, config):
-        yield answer
+    def answers(self, questions: list[Question], count: int = 1, key: object = None) -> list[Answer]:
+        """Return `count` answers to each question in turn, on every process."""
+        parser = ResponseParser(self.renderer)
 
+        def work(batch: list[int]) -> list[list[dict[str, Any]]]:
+            answers = self._generate([questions[index] for index in batch for _ in range(count)], parser)
+            return [list(map(asdict, answers[start : start + count])) for start in range(0, len(answers), count)]
 
-def generate_answers(trainer: Trainer, renderer: Renderer, questions: list[Question]) -> list[Answer]:
-    """Return the answers in the order of `questions`, on every process."""
-    batches = batches_of(questions, trainer.args.per_device_eval_batch_size)
-    rank, world = replica(trainer)
-    mine = batches[rank::world]
-    # Sharded weights are gathered in every forward pass, so all processes must make the same number of them
-    in_step = world > 1 and (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
-    fillers = [batches[-1][:1]] * (-(len(batches) // -world) - len(mine)) if in_step else []
-
-    answers: list[tuple[int, Answer]] = []
-    hide = trainer.args.disable_tqdm or not trainer.accelerator.is_main_process
-    with answering(trainer, renderer, questions, in_step) as answer:
-        for batch in tqdm(mine, "Generating", leave=False, disable=hide, unit=" batches"):
-            answers += zip(batch, answer(batch), strict=True)
-        for batch in fillers:
-            answer(batch)
-    by_index = dict(gather_object(answers))
-    return [by_index[index] for index in range(len(questions))]
+        batches, origin = _batches(questions, max(self.batch_size // count, 1)), questions[0].origin
+        groups = self.loop.run("Generating", batches, work, key, part=origin and origin.index)
+        return [Answer(**fields) for group in groups for fields in group]

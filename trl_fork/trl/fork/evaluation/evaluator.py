@@ -10,9 +10,11 @@ from transformers.trainer_utils import EvalPrediction, PredictionOutput, denumpi
 
 from trl.trainer.utils import pad
 
-from ..common.isolation import forked_rng
+from ..common.isolation import forked_rng, generating
+from ..compute.passes.inference import inference_of
 from ..tokens.render import Renderer
-from .decoding import Answer, generate_answers, generation_config, replica
+from .decoding import Answer, Decoder, generation_config
+from .loop import Loop
 from .metrics import resolve_metrics
 from .output import write_generations
 from .questions import Question
@@ -29,8 +31,7 @@ def _text_metrics(questions: list[Question], answers: list[Answer], entries: Any
         "generation_limit_share": fmean(answer.hit_limit for answer in answers),
     }
     scored = [(item, answer) for item, answer in zip(questions, answers, strict=True) if item.reference is not None]
-    names = dict.fromkeys(name for question in questions for name in question.columns)
-    columns = {name: [question.columns.get(name) for question, _ in scored] for name in names}
+    columns = [question.columns for question, _ in scored]
     predictions, references = [answer.text for _, answer in scored], [str(item.reference) for item, _ in scored]
     for metric in resolve_metrics(entries) if scored else ():
         scores = metric.score(predictions, references, columns)
@@ -56,12 +57,18 @@ def evaluate_questions(
     trainer: Trainer, renderer: Renderer, questions: list[Question], prefix: str
 ) -> PredictionOutput:
     args, tokenizer = trainer.args, renderer.tokenizer
-    with forked_rng(args.device, args.seed + replica(trainer)[0]):
-        answers = generate_answers(trainer, renderer, questions)
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    config = generation_config(model, tokenizer, args.generation_kwargs)
+    decoder = Decoder(
+        model, renderer, config, inference_of(trainer), Loop.of(trainer), args.per_device_eval_batch_size
+    )
+    with generating(trainer, model, config), trainer.accelerator.autocast():
+        answers = decoder.answers(questions)
+    with forked_rng(args.device, args.seed):
         if args.should_save:
             write_generations(trainer, prefix, questions, answers)
         metrics = _text_metrics(questions, answers, args.generation_metrics)
-        predictions = _padded([answer.ids for answer in answers], generation_config(trainer, tokenizer).pad_token_id)
+        predictions = _padded([answer.ids for answer in answers], config.pad_token_id)
         labels = _label_ids(questions, tokenizer)
         if trainer.compute_metrics is not None and labels is not None:
             wants_inputs = "inputs" in args.include_for_metrics

@@ -1,76 +1,29 @@
-"""The files of `trl evaluate` and `trl generate`."""
+"""The files of `trl evaluate`."""
 
-import csv
 import json
-import math
-import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from ..adapters.folders import has_file
-from ..common.escaping import json_line, warn
-from .output import whole_file
+from ..common.escaping import warn
+from .output import REWARD, Record, apart_from, finite, whole_file, write_jsonl
 from .results import Result
-from .rewarding import REWARD
-from .rows import EvalRows
+from .rows import EvalRows, given
 
-
-Record = dict[str, Any]
 
 RESULT_FILES = ("metrics.json", "rows.jsonl", "baseline_rows.jsonl")
 _LATER_FIELDS = ("media", "rewards", "seed")  # of metrics.json
 _MEASURES = {"loss", "tokens", "bytes", "chosen_score", "rejected_score", "never_stopped", "length"}
 _MEASURES |= {"prompt", "prediction", "reasoning", "reference"}
-# What a spreadsheet would run as a formula: text that starts like one, and is not just a number
-_FORMULA = re.compile(r"(?![+-]?\d+(\.\d*)?\Z)\s*[=+\-@]|[\t\r]")
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def apart_from(ours: Collection[str], given: Record) -> Record:
-    """Return the user's columns, with the prefix `row_` on each whose name is one of `ours`."""
-    result = {}
-    for name, value in given.items():
-        key = name
-        while key in ours or key.startswith(REWARD) or (key != name and key in given):
-            key = f"row_{key}"
-        result[key] = value
-    return result
-
-
-def write_jsonl(path: Path, records: Iterable[Record]) -> None:
-    with whole_file(path) as file:
-        file.writelines(json_line(_finite(record)) for record in records)
-
-
-def _cell(value: Any) -> Any:
-    if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False)
-    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
-
-
-def write_csv(path: Path, records: list[Record]) -> None:
-    names = list(dict.fromkeys(name for record in records for name in record))
-    with whole_file(path, "utf-8-sig") as file:  # without the mark, Excel guesses another encoding
-        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerow(map(_cell, names))
-        writer.writerows([_cell(record.get(name)) for name in names] for record in map(_finite, records))
 
 
 def _records(result: Result, rows: EvalRows) -> Iterable[Record]:
-    for at, number in enumerate(rows.numbers):
-        record: Record = {"row": number} | {name: values[at] for name, values in result.measures.items()}
+    for at, (row, origin) in enumerate(zip(rows, rows.origins, strict=True)):
+        record: Record = {"row": origin.index, "origin": str(origin)}
+        record |= {name: values[at] for name, values in result.measures.items()}
         for name, score in result.scores.items():
             record[name] = float(score.values[at]) if score.weights[at] else None
-        yield record | apart_from((*record, *_MEASURES), rows.given[at])
+        yield record | apart_from((*record, *_MEASURES), given(row))
 
 
 def write_results(folder: Path, summary: Record, rows: EvalRows, result: Result, baseline: Result | None) -> None:
@@ -80,7 +33,7 @@ def write_results(folder: Path, summary: Record, rows: EvalRows, result: Result,
     else:
         write_jsonl(folder / "baseline_rows.jsonl", _records(baseline, rows))
     with whole_file(folder / "metrics.json") as file:
-        file.write(json.dumps(_finite(summary), indent=2) + "\n")
+        file.write(json.dumps(finite(summary), indent=2) + "\n")
 
 
 def holds_results(folder: str) -> bool:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..data.layouts.known import is_internal, known_names
+from ..data.layouts.storage import portable
 from ..data.media.rows import MEDIA_COLUMNS, Row
-from ..data.sources.joining import portable
 from ..data.task import Task
 
 

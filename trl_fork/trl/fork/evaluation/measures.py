@@ -1,18 +1,20 @@
 """Run a model on answers, on pairs or on prompts. Each function returns columns, with a value for each row."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from ..common.origins import Origin, naming
 from ..data.example import Example
 from ..data.layouts.turns import text_of
-from ..data.media.scanning import naming_row
+from ..data.media.rows import Row
 from ..data.task import Task
-from ..tokens.render import Encoded, Renderer
-from ..tokens.screen import encode_rows
+from ..tokens.encoder import Encoder
+from ..tokens.render import Encoded
 from .calling import RewardFunction
 from .candidate import Candidate
 from .decoding import Answer
-from .questions import Question, build_questions
+from .questions import Question, QuestionBuilder
 from .rewarding import rewards_of
 from .rows import EvalRows
 
@@ -20,19 +22,32 @@ from .rows import EvalRows
 Measures = dict[str, list[Any]]
 
 
-def _encoded(rows: EvalRows, renderer: Renderer, task: Task, text_field: str = "text") -> list[Encoded]:
-    result = []
-    for number, row in zip(rows.numbers, rows.read, strict=True):
-        with naming_row(number, "eval"):
-            result += encode_rows([row], renderer, task, text_field)
+def by_window(rows: EvalRows, measure: Callable[[list[Row]], Measures]) -> Measures:
+    """Only the measures are held, and not the tokens that they came from."""
+    result: Measures = {}
+    for window in rows.windows():
+        for name, values in measure(window).items():
+            result.setdefault(name, []).extend(values)
+    if not any(result.get("reasoning", ())):
+        result.pop("reasoning", None)
     return result
 
 
-def on_pairs(candidate: Candidate, rows: EvalRows) -> Measures:
+def _encoded(rows: list[Row], encoder: Encoder) -> tuple[list[Encoded], list[Origin | None]]:
+    encoded, origins = [], list(map(Origin.of, rows))
+    for row, origin in zip(rows, origins, strict=True):
+        with naming(origin):
+            encoded += encoder.whole([row])
+    return encoded, origins
+
+
+def on_pairs(candidate: Candidate, rows: list[Row]) -> Measures:
     if candidate.is_reward_model:
-        pairs = candidate.rewards(_encoded(rows, candidate.renderer, Task.REWARD))
+        pairs = candidate.rewards(*_encoded(rows, Encoder(Task.REWARD, candidate.renderer)))
     else:
-        logps = candidate.log_probs(_encoded(rows, candidate.renderer, Task.DPO))
+        logps = candidate.log_probs(
+            *_encoded(rows, Encoder(Task.DPO, replace(candidate.renderer, assistant_only=None)))
+        )
         pairs = [[logp for logp, _ in row] for row in logps]
     return {"chosen_score": [pair[0] for pair in pairs], "rejected_score": [pair[1] for pair in pairs]}
 
@@ -44,10 +59,9 @@ def _answer_bytes(example: Example) -> int:
     return len("".join(texts).encode())
 
 
-def losses(candidate: Candidate, rows: EvalRows) -> Measures:
-    renderer = replace(candidate.renderer, assistant_only=True)
-    encoded = _encoded(rows, renderer, Task.SFT, candidate.args.dataset_text_field)
-    totals = [row[0] for row in candidate.log_probs(encoded)]
+def losses(candidate: Candidate, text_field: str, rows: list[Row]) -> Measures:
+    encoded, origins = _encoded(rows, Encoder(Task.SFT, replace(candidate.renderer, assistant_only=True), text_field))
+    totals = [row[0] for row in candidate.log_probs(encoded, origins)]
     return {
         "loss": [-logp / count if count else None for logp, count in totals],
         "tokens": [count for _, count in totals],
@@ -55,37 +69,26 @@ def losses(candidate: Candidate, rows: EvalRows) -> Measures:
     }
 
 
-def questions_of(candidate: Candidate, rows: EvalRows) -> list[Question]:
-    has_answers = rows.task is Task.SFT
-    read = [{key: value for key, value in row.items() if has_answers or key != "completion"} for row in rows.read]
-    return build_questions(read, "eval", candidate.renderer, rows.task, has_answers, None)
-
-
 def _generations(questions: list[Question], answers: list[Answer]) -> Measures:
-    measures: Measures = {
+    return {
         "prompt": [question.prompt.text for question in questions],
         "prediction": [answer.text for answer in answers],
         "never_stopped": [float(answer.hit_limit) for answer in answers],
         "length": [float(len(answer.ids)) for answer in answers],
+        "reasoning": [answer.reasoning for answer in answers],
     }
-    if any(answer.reasoning for answer in answers):
-        measures["reasoning"] = [answer.reasoning for answer in answers]
-    return measures
 
 
-def on_answers(candidate: Candidate, rows: EvalRows, with_loss: bool) -> Measures:
-    if all(row.get("prompt") is None and row.get("messages") is None for row in rows.read):
-        return losses(candidate, rows)  # running text has no prompt
-    questions = questions_of(candidate, rows)
-    measures = losses(candidate, rows) if with_loss else {}
-    measures |= _generations(questions, candidate.answers(questions))
+def on_answers(candidate: Candidate, rows: list[Row]) -> Measures:
+    questions = QuestionBuilder(candidate.renderer, Task.SFT, needs_reference=True).of_rows(rows, "eval")
+    measures = _generations(questions, candidate.answers(questions))
     return measures | {"reference": [question.reference for question in questions]}
 
 
 def on_prompts(
-    candidate: Candidate, rows: EvalRows, functions: list[RewardFunction], reward_model: Candidate | None
+    candidate: Candidate, functions: list[RewardFunction], reward_model: Candidate | None, rows: list[Row]
 ) -> Measures:
-    questions = questions_of(candidate, rows)
+    questions = QuestionBuilder(candidate.renderer, Task.GRPO, needs_reference=False).of_rows(rows, "eval")
     answers = candidate.answers(questions)
     rewards = rewards_of(rows, questions, answers, candidate.renderer, functions, reward_model)
     return _generations(questions, answers) | rewards

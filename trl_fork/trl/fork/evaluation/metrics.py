@@ -77,15 +77,16 @@ class Metric(str):
     def __deepcopy__(self, memo: Any) -> "Metric":
         return self
 
-    def results(self, predictions: list[str], references: list[str], columns: dict[str, list[Any]]) -> dict[str, Any]:
-        """Return each of the function's results by name: a number for the set, or a list with one for each row."""
+    def results(self, predictions: list[str], references: list[str], rows: list[dict[str, Any]]) -> dict[str, Any]:
+        """Return the function's results by name, each for the set or for each row. `rows` have the other columns."""
         parameters = list(inspect.signature(self.function).parameters.values())
         names = [parameter.name for parameter in parameters]
         texts = {"predictions": list(predictions), "references": list(references)}
         by_name = all(name in names for name in texts)
         taken = list(texts) if by_name else names[:2]
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-        kwargs = {key: value for key, value in columns.items() if key not in taken and (takes_all or key in names)}
+        columns = dict.fromkeys(key for row in rows for key in row if key not in taken and (takes_all or key in names))
+        kwargs = {key: [row.get(key) for row in rows] for key in columns}
         result = self.function(**texts, **kwargs) if by_name else self.function(*texts.values(), **kwargs)
 
         scores: dict[str, Any] = {}
@@ -99,8 +100,8 @@ class Metric(str):
                 ) from error
         return scores
 
-    def score(self, predictions: list[str], references: list[str], columns: dict[str, list[Any]]) -> dict[str, float]:
-        results = self.results(predictions, references, columns)
+    def score(self, predictions: list[str], references: list[str], rows: list[dict[str, Any]]) -> dict[str, float]:
+        results = self.results(predictions, references, rows)
         return {name: fmean(value) if isinstance(value, list) else value for name, value in results.items()}
 
 

@@ -1,10 +1,12 @@
-"""The file of generations that each evaluation leaves."""
+"""Write records whole or not at all: those of the commands, and the generations that each evaluation leaves."""
 
+import csv
 import itertools
+import json
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -16,25 +18,11 @@ from .decoding import Answer
 from .questions import Question
 
 
-def _is_plain(value: Any) -> bool:
-    """Whether `value` can be written as strict JSON."""
-    if isinstance(value, list):
-        return all(map(_is_plain, value))
-    if isinstance(value, dict):
-        return all(map(_is_plain, value.values()))
-    return math.isfinite(value) if isinstance(value, float) else value is None or isinstance(value, str | int)
+Record = dict[str, Any]
 
-
-def _line(question: Question, answer: Answer, has_reasoning: bool) -> str:
-    record = {"prompt": question.prompt.text, "prediction": answer.text, "reference": question.reference}
-    if has_reasoning:
-        record["reasoning"] = answer.reasoning
-    for key, value in question.columns.items():
-        if _is_plain(value):
-            while key in record:
-                key = f"row_{key}"
-            record[key] = value
-    return json_line(record)
+REWARD = "reward/"  # before the name of each
+# What a spreadsheet would run as a formula: text that starts like one, and is not just a number
+_FORMULA = re.compile(r"(?![+-]?\d+(\.\d*)?\Z)\s*[=+\-@]|[\t\r]")
 
 
 @contextmanager
@@ -48,6 +36,59 @@ def whole_file(path: Path, encoding: str = "utf-8") -> Iterator[TextIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def apart_from(ours: Collection[str], given: Record) -> Record:
+    """Return the user's columns, with the prefix `row_` on each whose name is one of `ours`."""
+    result = {}
+    for name, value in given.items():
+        key = name
+        while key in ours or key.startswith(REWARD) or (key != name and key in given):
+            key = f"row_{key}"
+        result[key] = value
+    return result
+
+
+def write_jsonl(path: Path, records: Iterable[Record]) -> None:
+    with whole_file(path) as file:
+        file.writelines(json_line(finite(record)) for record in records)
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False)
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+
+
+def write_csv(path: Path, records: Callable[[], Iterable[Record]]) -> None:
+    """`records` is called twice, first to learn the columns."""
+    names = list(dict.fromkeys(name for record in records() for name in record))
+    with whole_file(path, "utf-8-sig") as file:  # without the mark, Excel guesses another encoding
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerow(map(_cell, names))
+        writer.writerows([_cell(record.get(name)) for name in names] for record in map(finite, records()))
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether `value` can be written as strict JSON."""
+    if isinstance(value, list | dict):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return math.isfinite(value) if isinstance(value, float) else value is None or isinstance(value, str | int)
+
+
+def _generation(question: Question, answer: Answer, has_reasoning: bool) -> Record:
+    record = {"prompt": question.prompt.text, "prediction": answer.text, "reference": question.reference}
+    record |= {"reasoning": answer.reasoning} if has_reasoning else {}
+    return record | apart_from(record, {name: value for name, value in question.columns.items() if _is_plain(value)})
 
 
 def _own_path(trainer: Trainer, stem: str) -> Path:
@@ -67,5 +108,5 @@ def write_generations(trainer: Trainer, prefix: str, questions: list[Question], 
     """Write `generations/<prefix>-step-<step>.jsonl`."""
     name = re.sub(r'[\x00-\x1f%/\\:*?"<>|]', lambda match: f"%{ord(match[0]):02X}", prefix)
     has_reasoning = any(answer.reasoning is not None for answer in answers)
-    with whole_file(_own_path(trainer, f"{name}-step-{trainer.state.global_step}")) as file:
-        file.writelines(_line(*pair, has_reasoning) for pair in zip(questions, answers, strict=True))
+    records = (_generation(*pair, has_reasoning) for pair in zip(questions, answers, strict=True))
+    write_jsonl(_own_path(trainer, f"{name}-step-{trainer.state.global_step}"), records)

@@ -1,23 +1,21 @@
 """Cut rows into the prompt that inference would use and the reference answer."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from typing import Any
 
 import numpy as np
-from datasets import Dataset, IterableDataset
 
 from trl.data_utils import common_prefix_length
 
+from ..common.origins import Origin, naming
 from ..data.example import Example
 from ..data.layouts.known import is_internal
-from ..data.layouts.storage import Data
+from ..data.layouts.storage import Data, is_readable
 from ..data.layouts.turns import text_of
 from ..data.media.loading import image_size
 from ..data.media.rows import MEDIA_COLUMNS
-from ..data.media.scanning import first_media_row, naming_row, undecoded
 from ..data.task import Task
 from ..tokens.render import Encoded, Renderer, Tokens
 from .responses import ResponseParser
@@ -51,6 +49,7 @@ class Question:
     written: str | None = None
     columns: dict[str, Any] = field(default_factory=dict)
     pixels: int = 0
+    origin: Origin | None = None
 
     @property
     def prompt(self) -> Tokens:
@@ -118,7 +117,8 @@ class QuestionBuilder:
     def _question(self, row: Mapping[str, Any]) -> Question | None:
         is_pair = self.task is Task.DPO and row.get("chosen") is not None
         if is_pair or any(row.get(name) is not None for name in ("prompt", "messages", "conversations")):
-            example = Example.from_row(row, self.renderer.processing_class, "dpo" if is_pair else "sft")
+            task = Task.SFT if self.task.answers and not is_pair else self.task
+            example = Example.from_row(row, self.renderer.processing_class, task)
             return self._from_chat(example) if example.is_chat else self._from_text(example)
         if "prompt_ids" in row:
             return self._from_ids(list(row["prompt_ids"]), list(row["chosen_ids"]) if "chosen_ids" in row else None)
@@ -140,21 +140,19 @@ class QuestionBuilder:
         question.pixels = sum(math.prod(image_size(source)) for source in question.encoded.example.media.images)
         return question
 
+    def of_rows(self, rows: Iterable[Any], name: str) -> list[Question]:
+        """Return a question for each row, or raise an error that names the first unusable one."""
+        questions = []
+        for index, row in enumerate(rows):
+            origin = Origin.of(row) or Origin(name, index)
+            with naming(origin):
+                questions.append(replace(self(row), origin=origin))
+        if not questions:
+            raise ValueError(f"The {name} dataset is empty, so there is nothing to generate from.")
+        return questions
 
-def build_questions(
-    dataset: Data, name: str, renderer: Renderer, task: Task, needs_reference: bool, limit: int | None
-) -> list[Question]:
-    """Return a question for each of the first `limit` rows, or raise an error that names the first unusable row."""
-    rows = undecoded(dataset)
-    has_media = renderer.is_vlm and (isinstance(rows, IterableDataset) or first_media_row(rows) is not None)
-    if isinstance(rows, IterableDataset) or (isinstance(rows, Dataset) and rows.format["type"] != "custom"):
-        rows = rows.with_format(None)
-    elif hasattr(rows, "__len__"):
-        rows = map(rows.__getitem__, range(len(rows)))
-    builder, questions = QuestionBuilder(replace(renderer, beside_media=has_media), task, needs_reference), []
-    for index, row in enumerate(islice(rows, limit)):
-        with naming_row(index, name):
-            questions.append(builder(row))
-    if not questions:
-        raise ValueError(f"The {name} dataset is empty, so there is nothing to generate from.")
-    return questions
+
+def plain_rows(dataset: Data) -> Iterable[Any]:
+    if is_readable(dataset):
+        return dataset.with_format(None)
+    return map(dataset.__getitem__, range(len(dataset))) if hasattr(dataset, "__len__") else dataset

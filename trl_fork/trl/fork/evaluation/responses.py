@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from trl.chat_template_utils import add_response_schema, parse_response
 
+from ..data.layouts.turns import text_of
 from ..tokens.render import Renderer
 
 
@@ -28,6 +29,13 @@ def _spelt(calls: list[Mapping[str, Any]]) -> str:
 def without_reasoning(text: str) -> str:
     _, mark, answer = text.partition("</think>")
     return answer.lstrip() if mark else text
+
+
+def scored_text(turn: Any) -> str:
+    """What a metric compares of an answer: its calls if it has any, or else its text."""
+    if isinstance(turn, str):
+        return without_reasoning(turn)
+    return _spelt(turn["tool_calls"]) if turn.get("tool_calls") else without_reasoning(text_of(turn))
 
 
 def _has_schema(tokenizer: PreTrainedTokenizerBase) -> bool:

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ..common.escaping import listed, warn
+from ..common.escaping import warn
+from ..common.origins import listed
 from .measures import Measures
 from .metrics import Metric
+from .output import REWARD
 from .questions import other_columns
-from .rewarding import REWARD
 from .rows import EvalRows
 from .scores import Score, difference, interval
 
@@ -42,14 +43,14 @@ def _is_number(value: float | None) -> bool:
 
 
 def _without_nan(name: str, values: list[float | None], rows: EvalRows) -> list[float | None]:
-    pairs = zip(rows.numbers, values, strict=True)
-    if broken := [number for number, value in pairs if value is not None and math.isnan(value)]:
+    pairs = zip(rows.origins, values, strict=True)
+    if broken := [origin for origin, value in pairs if value is not None and math.isnan(value)]:
         warn(f"The {name} is NaN in {listed(broken)}, which are left out of it. Check the weights and --dtype.")
     return [value if _is_number(value) else None for value in values]
 
 
 def _accuracy(name: str, margins: np.ndarray, rows: EvalRows) -> Score:
-    if ties := [rows.numbers[at] for at in np.flatnonzero(margins == 0)]:
+    if ties := [rows.origins[at] for at in np.flatnonzero(margins == 0)]:
         warn(f"For the {name}, the two answers tie in {listed(ties)}. Each tie counts as half right.")
     return Score.of(_without_nan(name, ((np.sign(margins) + 1) / 2).tolist(), rows))
 
@@ -61,13 +62,12 @@ def _margins(result: Result) -> np.ndarray:
 
 def _metric_scores(metric: Metric, measures: Measures, rows: EvalRows) -> dict[str, Score]:
     predictions, references = measures["prediction"], list(map(str, measures["reference"]))
-    others = list(map(other_columns, rows.read))
-    names = dict.fromkeys(name for row in others for name in row)
+    others = [{} if metric in (*_ROW_MEANS, *_CORPUS_SCORES) else other_columns(row) for row in rows]
 
     @cache
     def results(places: tuple[int, ...]) -> dict[str, Any]:
-        columns = {name: [others[at].get(name) for at in places] for name in names}
-        return metric.results([predictions[at] for at in places], [references[at] for at in places], columns)
+        texts = [predictions[at] for at in places], [references[at] for at in places]
+        return metric.results(*texts, [others[at] for at in places])
 
     def result(name: str, places: tuple[int, ...]) -> float:
         return results(places)[name]

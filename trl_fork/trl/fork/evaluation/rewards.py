@@ -1,11 +1,11 @@
 """A generation metric as a reward: each completion is scored against its row's own answer."""
 
+import json
 from typing import Any
 
-from ..data.layouts.turns import text_of
-from ..data.sources.additions import REFERENCE
+from ..data.layouts.known import REFERENCE
 from .metrics import resolve_metrics
-from .responses import without_reasoning
+from .responses import scored_text
 
 
 class MetricReward:
@@ -14,6 +14,6 @@ class MetricReward:
         self.metric = resolve_metrics([name])[0].function
 
     def __call__(self, completions: list[Any], **columns: Any) -> list[float]:
-        texts = [item if isinstance(item, str) else text_of(item[-1]) for item in completions]
-        pairs = zip(map(without_reasoning, texts), map(without_reasoning, columns[REFERENCE]), strict=True)
+        predictions = [scored_text(item if isinstance(item, str) else item[-1]) for item in completions]
+        pairs = zip(predictions, map(scored_text, map(json.loads, columns[REFERENCE])), strict=True)
         return [self.metric([prediction], [reference]) for prediction, reference in pairs]

@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from transformers.utils import cached_file
 from ..adapters.folders import is_adapter_folder
 from ..data.example import digest
 from ..data.media.loading import location_of
-from ..data.media.rows import Row, media_sources
+from ..data.media.rows import Row, has_media, media_sources
 
 
 _OF_A_MODEL = (".safetensors", ".bin", ".json", ".jinja", ".model", ".py")
@@ -38,9 +39,12 @@ def model_version(path: str, revision: str | None = None) -> str:
     return digest(hashes).hex()
 
 
-def media_version(rows: list[Row]) -> str | None:
+def media_version(rows: Iterable[Row]) -> str | None:
     """Of the images and videos that some rows name by a path or a URL."""
-    locations = [location_of(source) for row in rows for source in media_sources(row)]
+    sources = (source for row in rows if has_media(row) for source in media_sources(row))
+    locations = (
+        location_of(item) for source in sources for item in (source if isinstance(source, list) else [source])
+    )
     named = dict.fromkeys(location for location in locations if isinstance(location, str))
     return digest(list(map(_file_hash, named))).hex() if named else None
 

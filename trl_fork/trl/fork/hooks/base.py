@@ -5,41 +5,41 @@ import re
 import weakref
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any, cast
 
 import torch
-from accelerate.logging import get_logger
 from accelerate.utils import gather_object, is_peft_model
 from transformers import PreTrainedModel, Trainer
 
 from ..adapters.saving import restore_stack
 from ..checkpoints.claim import Claim, chosen_folder, start_of
 from ..checkpoints.finite import refuse_broken_update, refuse_broken_weights
-from ..checkpoints.folder import OutputFolder
-from ..checkpoints.record import RunRecord, data_digest, settings_of, weights_digest
+from ..checkpoints.folder import RUN_FILE, OutputFolder, read_json
+from ..checkpoints.optimizer import restoring_optimizer
+from ..checkpoints.record import RunRecord, data_digest, sample_digest, settings_of, weights_digest
 from ..checkpoints.run import Run
-from ..checks.labels.overlap import overlap
-from ..checks.labels.report import Finding
+from ..checks.labels.overlap import find_overlap
 from ..checks.run.setup import setup_faults
 from ..checks.run.watch import Rollout, RunWatch
-from ..common.escaping import listed
+from ..common.findings import Finding, Findings, refuse
 from ..common.isolation import on_first_process, swapped
-from ..compute.passes.failures import row_numbers
+from ..common.origins import listed
+from ..compute.passes.failures import origins_of
 from ..data.layouts.storage import Data, by_name
-from .overrides import warn_of_idle_overrides
+from .defaults import choose_rate, keep_adapter_in_float32, set_default_rate
+from .overrides import refuse_idle_overrides
 from .saving import SavingHooks
 
-
-logger = get_logger(__name__)
 
 _OVERLAP_SECONDS = 1.0
 _NO_MEAN = re.compile(r"time$|_per_second$|num_|(^|[/_])(min|max)([/_]|$)")
 
 
 def whole_dataset(trainer: Trainer, dataset: Data) -> Data:
-    """Return one of a trainer's datasets with no row dropped, and so with the user's row numbers."""
+    """Return one of a trainer's datasets with no row dropped, and with each row's origin."""
     rows = getattr(trainer, "_trl_rows", None)
     prepared = rows and rows.preparation_of(dataset)
     return prepared.whole if prepared else dataset
@@ -47,16 +47,17 @@ def whole_dataset(trainer: Trainer, dataset: Data) -> Data:
 
 def _reference_digest(trainer: Trainer) -> dict[str, str]:
     """
-    Return a hash of the reference model's weights.
+    Return a hash of the weights that no checkpoint has: the reference model's, or those of an adapter's base.
 
     The key says how the weights are held, since only those that are held alike can be compared.
     """
     has_reference = (
         hasattr(trainer, "ref_model") and getattr(trainer, "beta", 0) != 0 and not is_peft_model(trainer.model)
     )
-    if not has_reference or getattr(trainer.args, "sync_ref_model", False):
+    policy = getattr(trainer, "policy_model", trainer.model)
+    if not (has_reference or is_peft_model(policy)) or getattr(trainer.args, "sync_ref_model", False):
         return {}
-    model = trainer.model if trainer.ref_model is None else trainer.ref_model
+    model = policy if is_peft_model(policy) or trainer.ref_model is None else trainer.ref_model
     shards = trainer.args.world_size if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled else 0
     form = f"{type(model).__name__} in {next(model.parameters()).dtype} and {shards} shards"
     return {form: gather_object([weights_digest(model)])[0]}
@@ -66,8 +67,8 @@ def record_of(trainer: "BaseHooks") -> RunRecord:
     if trainer._trl_reference is None:  # the policy stands in for the reference only until it is trained
         trainer._trl_reference = _reference_digest(trainer)
     model: PreTrainedModel = getattr(trainer, "policy_model", trainer.model)
-    settings = settings_of(trainer.args, model)
-    return RunRecord(settings, data_digest(trainer.train_dataset), trainer._trl_reference)
+    settings, dataset = settings_of(trainer.args, model), trainer.train_dataset
+    return RunRecord(settings, sample_digest(dataset), trainer._trl_reference, data_digest(dataset))
 
 
 def _new_run(trainer: "BaseHooks", asked: str | Path | bool | None) -> Run:
@@ -76,13 +77,18 @@ def _new_run(trainer: "BaseHooks", asked: str | Path | bool | None) -> Run:
         args.output_dir = on_first_process(lambda: chosen_folder(args.output_dir, asked, trainer._trl_default_folder))
     folder = OutputFolder(Path(args.output_dir))
     start = on_first_process(lambda: start_of(asked, folder))
+    if start is not None and (rate := read_json(start / RUN_FILE).get("settings", {}).get("learning_rate")):
+        set_default_rate(args, rate)
     claim = Claim(args, trainer._trl_inputs, start, last.name if last is not None and last.has_folder else None)
     return Run(trainer, record_of(trainer), claim)
 
 
 @contextmanager
 def running(trainer: "BaseHooks", resume_from_checkpoint: str | Path | bool | None) -> Iterator[Run]:
+    refuse_idle_overrides(cast(type, type(trainer)))
     run, args = _new_run(trainer, resume_from_checkpoint), trainer.args
+    trainer._trl_check()
+    run.compare_with_start()
     with ExitStack() as stack:
         if not trainer._trl_is_command:  # which has yet to save its model when the run ends
             stack.callback(run.claim.release)
@@ -106,9 +112,9 @@ def _rows_of(trainer: Trainer, batches: list[Any]) -> str:
     for batch in (batch for batch in batches if isinstance(batch, Mapping) and "input_ids" in batch):
         masks = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
         sequences += [ids[mask].tolist() for ids, mask in zip(batch["input_ids"], masks, strict=True)]
-    numbers = row_numbers(whole_dataset(trainer, trainer.train_dataset), sequences)
-    if numbers:
-        return f"{listed(numbers)} of the train dataset"
+    origins = origins_of(whole_dataset(trainer, trainer.train_dataset), sequences)
+    if origins:
+        return f"{listed(origins)} of the train dataset"
     tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
     texts = [tokenizer.decode(ids, skip_special_tokens=True) for ids in sequences]
     texts += [str(row.get("prompt")) for batch in batches if isinstance(batch, list) for row in batch]
@@ -137,36 +143,55 @@ class BaseHooks(SavingHooks):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         weak = weakref.proxy(self)  # so that `del trainer` frees the model at once
-        self._trl_watch = RunWatch(weak, lambda: weak._trl_first_findings(), lambda: weak._trl_last_rollout())
+        self._trl_watch = RunWatch(weak, lambda: weak._trl_last_rollout())
         if hasattr(self.args, "check_dataset_labels"):
             self.add_callback(self._trl_watch)
+        self._trl_has_own_optimizer = self.optimizer is not None or self.optimizer_cls_and_kwargs is not None
+        if not self._trl_has_own_optimizer:
+            choose_rate(self._trl_policy, self.args)
+        if not (self.is_deepspeed_enabled or self.is_fsdp_enabled):  # which keep float32 copies of their own
+            keep_adapter_in_float32(self._trl_policy)
+
+    @property
+    def _trl_policy(self) -> PreTrainedModel:
+        return getattr(self, "policy_model", self.model)
+
+    @cached_property
+    def _trl_setup(self) -> Findings:
+        """Those of the model and the config."""
+        return Findings("eval", getattr(self.args, "accept_label_findings", None) or ())
 
     @property
     def run_findings(self) -> list[Finding]:
         """What was found in the last `train()`, on the main process, apart from the label check's findings."""
-        return self._trl_watch.findings.items
+        return [*self._trl_setup.items, *self._trl_watch.findings.items]
 
-    def _trl_first_findings(self) -> list[Finding]:
-        model: PreTrainedModel = getattr(self, "policy_model", self.model)
-        rates = [group.get("initial_lr", group["lr"]) for group in self.optimizer.param_groups]
-        faults = setup_faults(model, self.args, max(float(rate or 0) for rate in rates))
-        findings = [Finding.of(fault, None, "train", self.args) for fault in faults]
-        evals = by_name(self.eval_dataset)
-        for name, dataset in evals.items():
-            seconds = _OVERLAP_SECONDS / len(evals)
+    def _trl_row_findings(self) -> list[Findings]:
+        """Those of each dataset."""
+        return []
+
+    def _trl_check(self) -> None:
+        """Stop before the first step if anything is known to be wrong."""
+        args, setup = self.args, self._trl_setup
+        for findings in self._trl_row_findings():
+            findings.first_step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        if getattr(args, "check_dataset_labels", False) is False:
+            return
+        has_copies = self._trl_has_own_optimizer or self.is_deepspeed_enabled or self.is_fsdp_enabled
+        for fault in setup_faults(self._trl_policy, args, has_copies):
+            setup.add(fault)
+        evals = by_name(self.eval_dataset) if self.is_world_process_zero() else {}
+        for dataset in evals.values():
             both = whole_dataset(self, self.train_dataset), whole_dataset(self, dataset)
-            findings += filter(None, [overlap(*both, name, self.args, seconds)])
-        return findings
+            find_overlap(*both, setup, args, _OVERLAP_SECONDS / len(evals))
+        setup.announce()
+        refuse([*setup.items, *(item for findings in self._trl_row_findings() for item in findings.items)])
 
     def _trl_last_rollout(self) -> Rollout | None:
         return None
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        warn_of_idle_overrides(cast(type, type(self)))
         with running(self, resume_from_checkpoint) as run:
-            if run.start is not None and not (run.start / "scheduler.pt").exists() and not self.is_deepspeed_enabled:
-                logger.warning(f"{run.start} has only the model, so the optimizer and the learning rate start anew.")
-            run.compare_with_start()
             return super().train(run.start and str(run.start), *args, **kwargs)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
@@ -183,6 +208,10 @@ class BaseHooks(SavingHooks):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: PreTrainedModel | None = None) -> None:
         if self.is_fsdp_enabled or not restore_stack(self.model, resume_from_checkpoint):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        with restoring_optimizer(self, checkpoint):
+            super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         super()._load_rng_state(checkpoint)

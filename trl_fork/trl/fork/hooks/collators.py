@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from transformers import ProcessorMixin
 
-from ..data.layouts.known import READ_FROM
+from ..common.origins import Origin, naming
 from ..data.media.rows import Row, has_prefix_attention
-from ..data.media.scanning import ROW_INDEX, naming_row
 from ..data.task import Task
 from ..tokens.collate import TRAINED, Batcher, joined
+from ..tokens.encoder import Encoder
 from ..tokens.render import Encoded, Renderer, Tokens
-from ..tokens.screen import encode_rows
 
 
 Collated = dict[str, Any]
@@ -52,12 +51,18 @@ def _replacing(ours: Collate) -> Callable[[Collate], Collate]:
     return decorate
 
 
-def _encoded(rows: list[Row], renderer: Renderer, task: Task, text_field: str = "text") -> list[Encoded]:
-    encoded = []
+def _encoded(collator: Collator, rows: list[Row], plain: Encoder) -> tuple[list[Encoded], list[Origin | None]]:
+    """A trainer gives the collator that it has made a screen, whose settings are then taken for those of `plain`."""
+    screen = getattr(collator, "_trl_screen", None)
+    encoded: list[Encoded] = []
+    origins = []
     for row in rows:
-        with naming_row(row.get(ROW_INDEX)):
-            encoded += encode_rows([row], renderer, task, text_field)
-    return encoded
+        with naming(Origin.of(row)):
+            (parts,) = (plain if screen is None else screen.encoder)([row])
+            parts = screen.fitted(parts)[0] if screen and len(parts) > 1 else parts
+        encoded += parts
+        origins += [Origin.of(row)] * len(parts)
+    return encoded, origins
 
 
 @_replacing
@@ -70,13 +75,12 @@ def picks_by_row(self: Collator, rows: list[Row]) -> Collated:
 
 @_replacing
 def collates_labels(self: Collator, rows: list[Row]) -> Collated:
-    if self.completion_only_loss and any(row.get("prompt") is None and READ_FROM not in row for row in rows):
+    if self.completion_only_loss and any("prompt" not in row for row in rows):
         raise ValueError("The `completion_only_loss` argument is not supported for language modeling datasets.")
     trains_prompt = not self.completion_only_loss
     renderer = Renderer(self.processor, self.chat_template, trains_prompt, self.assistant_only_loss, beside_media=True)
-    encoded = _encoded(rows, renderer, Task.SFT, self.dataset_text_field)
     batcher = Batcher(renderer, self.max_length, "keep_start", self.pad_to_multiple_of)
-    tokens, media = batcher(encoded, [row.get(ROW_INDEX) for row in rows])
+    tokens, media = batcher(*_encoded(self, rows, Encoder(Task.SFT, renderer, self.dataset_text_field)))
     tokens["labels"] = tokens["input_ids"].masked_fill(~tokens.pop(TRAINED), -100)
     return tokens | media
 
@@ -85,7 +89,7 @@ def collates_labels(self: Collator, rows: list[Row]) -> Collated:
 def collates_pairs(self: Collator, rows: list[Row]) -> Collated:
     renderer = Renderer(self.processor, assistant_only=self.assistant_only_loss, beside_media=True)
     batcher = Batcher(renderer, self.max_length, self.truncation_mode, self.pad_to_multiple_of)
-    tokens, media = batcher(_encoded(rows, renderer, Task.DPO), [row.get(ROW_INDEX) for row in rows])
+    tokens, media = batcher(*_encoded(self, rows, Encoder(Task.DPO, renderer)))
     tokens["completion_mask"] = tokens.pop(TRAINED).long()
     names = [name for name in ("ref_chosen_logps", "ref_rejected_logps") if name in rows[0]]
     known = {name: torch.tensor([row[name] for row in rows]) for name in names}
@@ -97,11 +101,11 @@ def collates_unpaired(self: Collator, rows: list[Row]) -> Collated:
     from trl.trainer.kto_trainer import _is_desirable
 
     renderer = Renderer(self.processor, beside_media=True)
-    encoded = _encoded(rows, renderer, Task.KTO)
+    encoded, origins = _encoded(self, rows, Encoder(Task.KTO, renderer))
     answers = [row.sequences[0].ids[row.prompt_length :] for row in encoded]
     for position, row in enumerate(encoded):
         if row.example.media.videos:
-            with naming_row(rows[position].get(ROW_INDEX)):
+            with naming(origins[position]):
                 raise ValueError(
                     "it has a video, which the default collator of KTO does not read. Pass frames as `images`."
                 )
@@ -109,7 +113,7 @@ def collates_unpaired(self: Collator, rows: list[Row]) -> Collated:
             ids = row.sequences[0].ids[: row.prompt_length] + answers[position - 1]
             row.sequences.append(Tokens("", ids, np.arange(len(ids)) >= row.prompt_length))
     batcher = Batcher(renderer, self.max_length, "keep_start", self.pad_to_multiple_of)
-    tokens, batch = batcher(encoded, [row.get(ROW_INDEX) for row in rows])
+    tokens, batch = batcher(encoded, origins)
     tokens["completion_mask"] = tokens.pop(TRAINED).long()
     for name, value in tokens.items():
         batch |= dict(zip((name, f"KL_{name}"), value.split(len(rows)), strict=False))

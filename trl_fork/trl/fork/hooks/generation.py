@@ -3,16 +3,22 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 from typing import TYPE_CHECKING
 
+from datasets import IterableDataset
+
 from ..common.escaping import warn
+from ..common.findings import Findings
 from ..common.isolation import forked_rng, restored_modes
+from ..data.example import with_system
 from ..data.layouts.reader import Reader
 from ..data.layouts.storage import Data, Datasets, by_name
+from ..data.media.scanning import first_media_row, undecoded
 from ..data.task import Task
 from ..evaluation.decoding import generation_config
 from ..evaluation.metrics import resolve_metrics
-from ..evaluation.questions import Question, build_questions
+from ..evaluation.questions import Question, QuestionBuilder, plain_rows
 from ..tokens.render import Renderer
 from .rows import pipeline_of
 
@@ -48,7 +54,9 @@ def set_up_generation(trainer: "OfflineHooks", raw_eval_dataset: Datasets) -> No
             "`preprocess_logits_for_metrics`."
         )
     args.generation_metrics = resolve_metrics(args.generation_metrics)
-    generation_config(trainer, Renderer(trainer.processing_class).tokenizer)  # refuses bad settings at once
+    generation_config(
+        trainer.model, Renderer(trainer.processing_class).tokenizer, args.generation_kwargs
+    )  # refuses bad settings at once
     raw, prepared = raw_eval_dataset, trainer.eval_dataset
     if raw is None:
         warn(
@@ -60,25 +68,27 @@ def set_up_generation(trainer: "OfflineHooks", raw_eval_dataset: Datasets) -> No
 
 
 def _read_for_generation(trainer: "OfflineHooks", dataset: Data, name: str) -> Data:
-    rows, is_formatted = pipeline_of(trainer), getattr(trainer, "_formatting_func", None) is not None
-    reader = rows.reader(trainer.processing_class, trainer.args)
+    rows = pipeline_of(trainer)
     try:
-        return rows.read(dataset, name, reader, is_formatted).dataset
+        return rows.read(dataset, name, trainer.args)[0].dataset
     except ValueError:  # it has no answers, or not in every row
-        renamed = reader.renamed(dataset)
+        renamed = rows.reader.renamed(dataset)
         names = set(getattr(renamed, "column_names", None) or ["prompt"])
         if names & {"prompt", "messages", "prompt_ids"}:
             return renamed
-        return Reader(Task.PPO, joins_text=reader.joins_text)(renamed, name).announced()
+        return Reader(Task.PPO, joins_text=rows.reader.joins_text)(renamed, Findings(name)).dataset
 
 
 def questions_of(trainer: "OfflineHooks", dataset: Data, name: str, to_evaluate: bool = True) -> list[Question]:
-    limit = trainer.args.generation_max_samples if to_evaluate else None
-    with forked_rng(trainer.args.device):
-        read = _read_for_generation(trainer, dataset, name)
-        return build_questions(
-            read, name, Renderer(trainer.processing_class), pipeline_of(trainer).task, to_evaluate, limit
+    args, renderer = trainer.args, Renderer(trainer.processing_class)
+    with forked_rng(args.device):
+        read = undecoded(_read_for_generation(trainer, dataset, name))
+        renderer.beside_media = renderer.is_vlm and (
+            isinstance(read, IterableDataset) or first_media_row(read) is not None
         )
+        rows = islice(plain_rows(read), args.generation_max_samples if to_evaluate else None)
+        builder = QuestionBuilder(renderer, pipeline_of(trainer).task, to_evaluate)
+        return builder.of_rows((with_system(row, args.system_prompt) for row in rows), name)
 
 
 def with_generation(evaluate: Callable[..., dict[str, float]]) -> Callable[..., dict[str, float]]:

@@ -7,26 +7,22 @@ from datasets import Dataset
 from torch.utils.data import Sampler
 from transformers import TrainingArguments
 
-from ..data.example import TEXT_COLUMNS, prompt_key
-from ..data.media.rows import MEDIA_COLUMNS, has_media
+from ..data.example import TEXT_COLUMNS
+from ..data.groups import group_of
+from ..data.media.rows import MEDIA_COLUMNS
 from ..data.media.scanning import undecoded
-from ..data.task import Task
 
 
 class PrefixSampler(Sampler[int]):
     """Gives each row once an epoch. The order depends on the seed and the epoch alone, so a run can be resumed."""
 
-    def __init__(self, dataset: Dataset, task: Task, text_field: str, seed: int) -> None:
+    def __init__(self, dataset: Dataset, text_field: str, seed: int) -> None:
         self.seed, self.epoch, self.size = seed, 0, len(dataset)
         names = [name for name in dataset.column_names if name in (*TEXT_COLUMNS, *MEDIA_COLUMNS, text_field)]
         rows = undecoded(dataset.select_columns(names or dataset.column_names)).with_format(None)
-        groups: dict[bytes, list[int]] = {}
+        groups: dict[int, list[int]] = {}
         for index, row in enumerate(rows):
-            media = {name: row.get(name) for name in MEDIA_COLUMNS}
-            shared = (
-                media | {"prompt": "", "completion": "", "chosen": "", "rejected": ""} if has_media(media) else row
-            )
-            groups.setdefault(prompt_key(shared, task, text_field), []).append(index)
+            groups.setdefault(group_of(row, text_field), []).append(index)
         self.groups = list(groups.values())
 
     def __len__(self) -> int:

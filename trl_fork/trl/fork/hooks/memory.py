@@ -24,6 +24,7 @@ from .engines import with_fast_layers
 
 Forward = Callable[[Trainer, dict[str, Tensor]], Tensor]  # runs a trainer's wrapped model, as `Probe` says
 
+_SURE_TO_FIT = 1024  # tokens of a row: a run that lacks the memory for these fails in its first steps anyway
 _FOR_THE_LOSS = ("label", "shift_labels", "completion_mask", "margin", "ref_", "KL_")
 
 
@@ -62,9 +63,9 @@ def passes_for(trainer: Trainer, policy: PreTrainedModel, obstacle: str | None =
     return passes
 
 
-def _longest_inputs(trainer: Trainer, probe: Probe, number: int) -> dict[str, Tensor]:
+def _longest_inputs(trainer: Trainer, probe: Probe, number: int, copies: int = 1) -> dict[str, Tensor]:
     """Return the model's inputs for a row of the train dataset, with a completion of full length if it is a prompt."""
-    dataset = trainer.train_dataset.select([number])
+    dataset = trainer.train_dataset.select([number] * copies)
     new_tokens = getattr(trainer.args, "response_length", None) or getattr(trainer.args, "max_completion_length", 0)
     if not hasattr(trainer.args, "max_length"):
         (row,) = dataset.select_columns([name for name in ("input_ids", "prompt") if name in dataset.column_names])
@@ -92,6 +93,19 @@ def choose_budget(trainer: Trainer, forward: Forward) -> None:
     longest = inputs if "attention_mask" in inputs else None
     probe.choose_budget(trainer.optimizer, longest, args.per_device_train_batch_size)
     passes.is_measured = True
+
+
+def try_longest_row(trainer: Trainer, forward: Forward) -> None:
+    """Where no step can be run again, and no `max_length` bounds the rows, fail before the first step if at all."""
+    args, dataset = trainer.args, trainer.train_dataset
+    steps_in_backward = any(word in args.optim for word in ("layerwise", "lomo"))
+    if getattr(args, "max_length", 0) is not None or args.max_tokens_per_pass or steps_in_backward:
+        return
+    if isinstance(dataset, Dataset) and dataset.format["type"] != "custom":
+        probe = _probe(trainer, forward)
+        inputs = _longest_inputs(trainer, probe, longest_row(dataset), args.per_device_train_batch_size)
+        if "input_ids" in inputs and inputs["input_ids"].numel() > _SURE_TO_FIT * args.per_device_train_batch_size:
+            probe.try_batch(inputs)
 
 
 def _name_long_row(trainer: Trainer, failure: RowTooLong, forward: Forward) -> None:

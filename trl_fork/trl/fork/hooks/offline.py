@@ -1,5 +1,6 @@
 """The mixin of the trainers that learn from a dataset's own answers: SFT, DPO, reward and KTO."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,20 +14,23 @@ from ..adapters.stops import add_stop_token, end_of_turn
 from ..adapters.tokens import train_new_tokens
 from ..checks.labels.rendering import show
 from ..checks.labels.report import LabelReport
-from ..data.layouts.reader import text_field_of
+from ..common.findings import Findings, refuse
+from ..common.isolation import on_first_process
+from ..data.layouts.reader import Reader, text_field_of
 from ..data.layouts.storage import Data
 from ..data.media.options import freeze_vision_tower, limit_media
 from ..data.media.rows import Row
 from ..data.task import Task
 from ..evaluation.evaluator import evaluate_questions
+from ..tokens.encoder import Encoder
 from ..tokens.pipeline import Collation, RowPipeline
-from ..tokens.positions import position_limit, refuse_long_rows
+from ..tokens.positions import positions_for
 from ..tokens.render import Renderer
-from ..tokens.turn_pipeline import TurnCollator, TurnPipeline, turn_pipeline
+from .defaults import read_rows_as_checkpoint_did
 from .generation import Questions, questions_of
 from .grouping import PrefixSampler, refuse_ungroupable
-from .labels import LabelState, enforce, report_of, watch_sample
-from .rows import named_datasets, renderer_of
+from .labels import is_builtin, report_of, row_rules, watched
+from .rows import named_datasets, pipeline_of
 from .steps import StepHooks
 
 
@@ -34,13 +38,11 @@ class OfflineHooks(StepHooks):
     """In a subclass that skipped trl's constructor there is no `_trl_rows`, and nothing here acts."""
 
     _trl_rows: RowPipeline | None = None
-    _trl_labels: LabelState | None = None
     _trl_questions: Questions | None = None
     _is_vision_dataset = False
 
     def _trl_adapt(
         self,
-        task: str,
         model: PreTrainedModel,
         peft_config: Any,
         dataset: Data,
@@ -52,7 +54,13 @@ class OfflineHooks(StepHooks):
         limit_media(processing_class, getattr(args, "max_pixels", None), getattr(args, "video_fps", None))
         if getattr(args, "freeze_vision_tower", False):
             peft_config = freeze_vision_tower(model, peft_config)
-        peft_config = train_new_tokens(task, model, peft_config, dataset, processing_class, args, new_ids)
+        rows = pipeline_of(self)
+        if not rows.collation.is_skipped:
+            with suppress(ValueError):  # preparation raises it again
+                dataset = rows.read(dataset, "train", args)[0].dataset
+        encoder = Encoder(rows.task, Renderer(processing_class), text_field_of(args), args.system_prompt)
+        self._trl_setup = Findings.of(args, "eval")
+        peft_config = train_new_tokens(model, peft_config, dataset, encoder, args, new_ids, self._trl_setup)
         return continue_adapter(model, peft_config)
 
     def _trl_survey(
@@ -67,21 +75,33 @@ class OfflineHooks(StepHooks):
         is_formatted: bool = False,
     ) -> Row:
         """Make the trainer's pipeline, and return the first row of the train dataset as it will be read."""
-        rows = RowPipeline(Task(task), Collation.of(collator, media_collator, processing_class, args))
-        first = rows.survey(dataset, processing_class, args, media_collator is not None, is_formatted)
-        self._trl_rows = turn_pipeline(rows, args, is_formatted) if getattr(args, "train_each_turn", False) else rows
+        read_rows_as_checkpoint_did(args)
+        collation = Collation.of(collator, media_collator, processing_class, args)
+        reader, positions = Reader.of(task, args, processing_class), positions_for(model, args.max_length)
+        rows = self._trl_rows = RowPipeline(Task(task), collation, reader, positions, is_formatted)
+        first = rows.survey(dataset, processing_class, args, media_collator is not None)
         self._is_vision_dataset = rows.has_media
         if task in ("dpo", "kto") and isinstance(first.get("chosen", first.get("completion")), list):
             add_stop_token(model, end_of_turn(processing_class))
+        if self._name in ("SFT", "DPO", "Reward", "KTO"):  # one that is built on these makes its labels in its own way
+            rows.rules_for = partial(row_rules, model, is_builtin(collator), args)
         return first
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        for prepared in self._trl_rows.preparations if self._trl_rows else ():
-            refuse_long_rows(prepared.whole, prepared.name, position_limit(self.model), self.args.max_length)
-        if isinstance(self._trl_rows, TurnPipeline):
-            renderer = renderer_of(self, self.processing_class, self.args)
-            self.data_collator = TurnCollator(renderer, self.args.max_length, self.args.pad_to_multiple_of)
+        rows = self._trl_rows
+        if rows is not None and rows.collation.is_default and rows.collation.encodes and rows.preparations:
+            collator = getattr(self.data_collator, "media_collator", None) or self.data_collator
+            collator._trl_screen = rows.collating_screen(self.args)
+
+    def _trl_row_findings(self) -> list[Findings]:
+        rows, datasets = self._trl_rows, named_datasets(self).values()
+        return [prepared.findings for prepared in filter(None, map(rows.preparation_of, datasets))] if rows else []
+
+    def _trl_check(self) -> None:
+        if self._trl_rows is not None and self._trl_rows.task is not Task.KTO and self.args.check_dataset_labels:
+            on_first_process(lambda: refuse(item for report in self.show_labels() for item in report.findings))
+        super()._trl_check()
 
     def check_labels(self, dataset: Dataset | IterableDataset | str | None = None) -> LabelReport:
         """
@@ -105,32 +125,20 @@ class OfflineHooks(StepHooks):
             show(reports[-1].render)
         return reports
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        if self._trl_rows is None or self._trl_rows.task is Task.KTO:
-            return super().train(*args, **kwargs)
-        # A trainer that is built on one of these makes its labels in a way of its own
-        is_plain = self._name in ("SFT", "DPO", "Reward")
-        if self.args.check_dataset_labels:
-            self._trl_labels = enforce(self)
-        elif self.args.check_dataset_labels is None and is_plain and self.is_world_process_zero():
-            self._trl_labels = watch_sample(self)
-        return super().train(*args, **kwargs)
-
     def get_train_dataloader(self) -> DataLoader:
         if self._trl_rows is not None and getattr(self.args, "group_by_prefix", False):
             refuse_ungroupable(self.train_dataset, self.args)
         loader = super().get_train_dataloader()
-        if self._trl_labels is not None and self._trl_labels.watch is not None:
+        if self._trl_rows is not None:
             inner = getattr(loader, "base_dataloader", loader)
-            inner.collate_fn = partial(self._trl_labels.watch, inner.collate_fn)
-            self._trl_labels.watch = None
+            inner.collate_fn = watched(self, inner.collate_fn)
         return loader
 
     def _get_train_sampler(self, train_dataset: Dataset | None = None) -> Sampler[int] | None:
         if self._trl_rows is None or not getattr(self.args, "group_by_prefix", False):
             return super()._get_train_sampler(train_dataset)
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
-        return PrefixSampler(self.train_dataset, self._trl_rows.task, text_field_of(self.args), seed)
+        return PrefixSampler(self.train_dataset, text_field_of(self.args), seed)
 
     def evaluation_loop(
         self,

@@ -4,31 +4,16 @@ import weakref
 from functools import cached_property
 from typing import Any
 
-from datasets import Dataset
 from torch import Tensor
-from transformers import Trainer
 
-from ..checks.labels.prompts import PromptScan
-from ..checks.labels.reading import file_findings
+from ..checks.labels.prompts import prompt_report
 from ..checks.labels.rendering import show
-from ..checks.labels.report import Finding, LabelReport
-from ..checks.labels.sources import STREAM_ROWS
+from ..checks.labels.report import LabelReport
 from ..checks.run.watch import Rollout
-from ..data.layouts.storage import Data, Datasets, by_name, column_names, is_readable
-from ..tokens.render import Renderer
+from ..common.findings import Findings
+from ..data.layouts.storage import Datasets, by_name
 from .prompts import Prompts
 from .steps import StepHooks
-
-
-_SAMPLE_ROWS = 256
-
-
-def _scan(trainer: Trainer, dataset: Data, name: str, max_rows: int) -> LabelReport:
-    renderer = Renderer(trainer.processing_class, getattr(trainer, "chat_template", None))
-    kwargs = {"tools": getattr(trainer, "tools", None) or None} | trainer.chat_template_kwargs
-    return PromptScan(renderer, trainer.args, kwargs).run(
-        dataset, name, trainer.args.check_labels_max_rows or max_rows
-    )
 
 
 class OnlineHooks(StepHooks):
@@ -57,24 +42,21 @@ class OnlineHooks(StepHooks):
 
     def show_labels(self) -> list[LabelReport]:
         """Print the first prompt of each dataset as the model gets it, with the findings, and return the reports."""
-        reports = []
+        reports, encoder = [], self._trl_prompts.encoder(self.processing_class, self.args)
         for name, dataset in (by_name(self.train_dataset, "train") | by_name(self.eval_dataset)).items():
-            report = _scan(self, dataset, name, len(dataset) if isinstance(dataset, Dataset) else STREAM_ROWS)
-            report.findings += file_findings(dataset, name, self.args)
-            show(report.render)
-            reports.append(report)
+            findings = self._trl_prompts.findings.get(name) or Findings(name)
+            reports.append(prompt_report(dataset, encoder, findings, self.args.check_labels_max_rows))
+            show(reports[-1].render)
         return reports
 
-    def _trl_first_findings(self) -> list[Finding]:
-        findings, dataset = super()._trl_first_findings(), self.train_dataset
-        has_prompts = is_readable(dataset) and getattr(self, "rollout_func", None) is None
-        if has_prompts and self.args.check_dataset_labels and "prompt" in column_names(dataset):
-            shown = [finding for report in self.show_labels() for finding in report.findings]
-            return findings + [finding for finding in shown if finding.code != "file_warning"]  # loading logged that
-        is_rereadable = isinstance(dataset, Dataset)  # a stream may keep state
-        if has_prompts and is_rereadable and "prompt" in dataset.column_names:
-            return findings + _scan(self, dataset, "train", _SAMPLE_ROWS).findings
-        return findings
+    def _trl_row_findings(self) -> list[Findings]:
+        return list(self._trl_prompts.findings.values())
+
+    def _trl_check(self) -> None:
+        has_prompts = self._trl_prompts.has_read and getattr(self, "rollout_func", None) is None
+        if self.args.check_dataset_labels and has_prompts and self.is_world_process_zero():
+            self.show_labels()
+        super()._trl_check()
 
     def _trl_last_rollout(self) -> Rollout | None:
         metrics = {name: values[-1] for name, values in self._metrics["train"].items() if values}

@@ -6,7 +6,7 @@ from typing import Any
 
 from trl.trainer.base_config import _BaseConfig
 
-from ..checks.labels.codes import CODES
+from ..common.codes import EFFECTS
 
 
 BARE_FLAG = {"nargs": "?", "const": True}  # or a flag whose default is `None` would need a value
@@ -23,7 +23,17 @@ class RowOptions(_BaseConfig):
             "'frage'}`. `None` leaves a column out."
         },
     )
-    skip_bad_rows: bool = field(default=False, init=False)  # a command's flag of that name sets it
+    skip_bad_rows: bool = field(
+        default=False,
+        metadata={"help": "Whether to train on the rest of a dataset with bad rows, which go to skipped_rows.jsonl."},
+    )
+    resume_anyway: bool = field(
+        default=False,
+        metadata={
+            "help": "Whether to resume a checkpoint although the data, the batch size or the seed have changed."
+        },
+    )
+    system_prompt: str | None = field(default=None, init=False)  # a command's flag of that name sets it
 
     def __post_init__(self) -> None:
         if isinstance(self.dataset_columns, str):
@@ -38,9 +48,8 @@ class RunOptions(RowOptions):
     check_dataset_labels: bool | None = field(
         default=None,
         metadata={
-            "help": "If `None`, a sample of the train and eval datasets is checked before training, and each finding "
-            "is a warning. If `True`, every row is checked, the report is printed, and errors stop the run. "
-            "If `False`, nothing is checked.",
+            "help": "If `None`, every row is checked, and errors stop the run. If `True`, the report is printed too. If "
+            "`False`, nothing is checked.",
             **BARE_FLAG,
         },
     )
@@ -53,7 +62,7 @@ class RunOptions(RowOptions):
     check_labels_max_rows: int | None = field(
         default=None,
         metadata={
-            "help": "Number of rows that the label check reads. If `None`, the full check reads every row, but "
+            "help": "Number of rows that the label report adds up. If `None`, every row, but "
             "10,000 of a stream and 200 of a dataset with images."
         },
     )
@@ -77,8 +86,8 @@ class RunOptions(RowOptions):
     def _read_checks(self) -> None:
         if isinstance(self.accept_label_findings, str):
             self.accept_label_findings = [self.accept_label_findings]
-        if unknown := [code for code in self.accept_label_findings or () if code not in CODES]:
-            raise ValueError(f"Unknown codes in `accept_label_findings`: {unknown}. The codes are {list(CODES)}.")
+        if unknown := [code for code in self.accept_label_findings or () if code not in EFFECTS]:
+            raise ValueError(f"Unknown codes in `accept_label_findings`: {unknown}. The codes are {list(EFFECTS)}.")
         if self.check_labels_max_rows is not None and self.check_labels_max_rows < 1:
             raise ValueError(f"`check_labels_max_rows` must be at least 1, got {self.check_labels_max_rows}.")
 
@@ -187,21 +196,22 @@ class _AnswerOptions(_ShuffledOptions):
 
 @dataclass
 class DPOOptions(_AnswerOptions):
-    assistant_only_loss: bool = field(
-        default=False,
+    assistant_only_loss: bool | None = field(
+        default=None,
         metadata={
-            "help": "Whether to score only the assistant's turns of an answer, and not the tool results or user "
-            "turns between them."
+            "help": "Unless it is `False`, tool results and user turns inside an answer are not scored.",
+            **BARE_FLAG,
         },
     )
 
 
 @dataclass
 class SFTOptions(_AnswerOptions, RewardOptions):
-    train_each_turn: bool = field(
-        default=False,
+    train_each_turn: bool | None = field(
+        default=None,
         metadata={
-            "help": "Whether to train each assistant turn after exactly the tokens that the chat template gives as "
-            "its prompt."
+            "help": "Whether to train each assistant turn after exactly the tokens that the chat template gives as its "
+            "prompt. If `None`, only in the conversations that would otherwise lose something.",
+            **BARE_FLAG,
         },
     )

@@ -1,13 +1,9 @@
 """Notice when transformers has renamed a private method that a trainer overrides, which is then never called."""
 
 import inspect
-import logging
 from functools import cache
 
 import transformers
-
-
-logger = logging.getLogger(__name__)
 
 
 def idle_overrides(trainer_class: type) -> list[str]:
@@ -24,9 +20,9 @@ def idle_overrides(trainer_class: type) -> list[str]:
 
 
 @cache
-def warn_of_idle_overrides(trainer_class: type) -> None:
+def refuse_idle_overrides(trainer_class: type) -> None:
     if names := idle_overrides(trainer_class):
-        logger.warning(
+        raise RuntimeError(
             f"transformers {transformers.__version__} has no {', '.join(f'`Trainer.{name}`' for name in names)}, so what "
-            "this fork adds there does not run. Install a version that docs/install.md lists."
+            "this fork adds there would not run. Install a version that docs/install.md lists."
         )

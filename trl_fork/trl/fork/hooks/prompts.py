@@ -6,49 +6,27 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from datasets import IterableDataset
 from transformers import ProcessorMixin, Trainer, TrainingArguments
 
 from trl.trainer.utils import global_then_local_main_first
 
 from ..checkpoints.finite import refuse_infinite_rewards
-from ..data.bad_rows import BadRows
-from ..data.example import COLUMNS, Content, Example, digest
-from ..data.layouts.known import best_layout, known_layouts
+from ..checks.labels.prompts import PromptRules
+from ..common.findings import Findings
+from ..common.origins import ORIGIN, Origin, naming
+from ..data.example import COLUMNS, Content, Example, digest, with_system
+from ..data.layouts.known import as_passed, best_layout, known_layouts
 from ..data.layouts.reader import Reader
 from ..data.layouts.storage import Data, column_names, each_dataset, is_readable
 from ..data.media.loading import load_image
 from ..data.media.rows import MEDIA_COLUMNS, Row, has_video
-from ..data.media.scanning import NEEDS_VISION_MODEL, naming_row, refuse_media, with_columns
+from ..data.media.scanning import NEEDS_VISION_MODEL, refuse_media
 from ..data.task import Task
 from ..tokens.collate import process
+from ..tokens.encoder import Encoder
 from ..tokens.render import Encoded, ProcessingClass, Renderer
 from ..tokens.screen import screened_prompts
 from .pixels import PIXELS, RowMedia, types_by_id
-
-
-_GIVEN = "trl_given_"  # before the name of a copy of a column that reading may change
-_CHANGED = ("tools", "chat_template_kwargs", "history", "video", "videos")
-
-
-def _copies(names: list[str], row: Row) -> Row:
-    return {f"{_GIVEN}{name}": row[name] for name in names}
-
-
-def _with_copies(dataset: Data, reader: Reader) -> Data:
-    settled = {name for pair in (reader.columns or {}).items() for name in pair} - {"prompt"}
-    names = [name for name in column_names(dataset) if name in (*_CHANGED, *settled)]
-    if not names:
-        return dataset
-    if isinstance(dataset, IterableDataset):
-        return dataset.map(partial(_copies, names))
-    return with_columns(dataset, dataset.select_columns(names).rename_columns({n: f"{_GIVEN}{n}" for n in names}))
-
-
-def _as_given(row: Row) -> dict[str, Any]:
-    """A row as it was passed, with its `prompt` as it was read."""
-    given = {name.removeprefix(_GIVEN): value for name, value in row.items() if name.startswith(_GIVEN)}
-    return {name: value for name, value in row.items() if not name.startswith(_GIVEN)} | given
 
 
 def _tool_name(tool: Any) -> str:
@@ -70,6 +48,7 @@ class Prompts:
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
         self.has_read = False
+        self.findings: dict[str, Findings] = {}  # by the dataset's name
         self._batch: _Generating | None = None
 
     def read(self, dataset: Data, name: str, processing_class: object, args: TrainingArguments) -> Data:
@@ -86,44 +65,48 @@ class Prompts:
         if has_environment and "prompt" not in names and not args.dataset_columns:
             return dataset  # the environment writes the prompt
         has_rollouts = getattr(self.trainer, "rollout_func", None) is not None
-        if has_rollouts and ("prompt" in names or not has_layout) and not args.dataset_columns:
+        if has_rollouts and ("prompt" in names or not has_layout) and not args.dataset_columns and ORIGIN not in names:
             return dataset
         self.has_read = True
+        findings = self.findings[name] = Findings.of(args, name)
         with global_then_local_main_first():
-            reading = reader(_with_copies(dataset, reader), name)
-        dataset = reading.announced()
+            dataset = reader(dataset, findings).dataset
         if has_rollouts:
             return dataset
-        if reading.layout is not None and reading.layout.is_chat:
-            with naming_row(0, name):
-                Renderer(processing_class).refuse_no_template()
         if not is_vlm:
             dataset = refuse_media(dataset, name, NEEDS_VISION_MODEL)
         elif args.use_vllm or getattr(self.trainer, "tools", None):
             remedy = "Video does not go with vLLM or `tools`: pass its frames as `images`."
             dataset = refuse_media(dataset, name, remedy, has_video)
-        bad_rows = BadRows.of(args)
-        # What the trainer or an environment adds to a prompt may be what makes the template take it
-        is_completed_later = args.chat_template_kwargs or has_environment
-        if is_completed_later and not bad_rows.skips:
+        if has_environment and not findings.skips:  # what it adds to a prompt may be what makes the template take it
             return dataset
+        encoder = self.encoder(processing_class, args)
+        rules = None if args.check_dataset_labels is False else PromptRules(encoder.renderer)
         with global_then_local_main_first():
-            return screened_prompts(dataset, Renderer(processing_class), name, bad_rows)
+            return screened_prompts(dataset, encoder, rules, findings)
+
+    def encoder(self, processing_class: object, args: TrainingArguments) -> Encoder:
+        renderer = Renderer(processing_class, getattr(self.trainer, "chat_template", None))
+        kwargs = {"tools": getattr(self.trainer, "tools", None) or None} | (args.chat_template_kwargs or {})
+        return Encoder(Task.GRPO, renderer, system_prompt=args.system_prompt, template_kwargs=kwargs)
 
     def collated_columns(self) -> list[str]:
-        return list(COLUMNS) if self.has_read else []
+        return [*COLUMNS, ORIGIN] if self.has_read else []
 
     def begin_batch(self, rows: list[Row]) -> list[Row]:
         """Return the rows with a placeholder in the prompt for each image, and the images decoded in `images`."""
         self._batch = None
         if not self.has_read or not all("prompt" in row for row in rows):
             return rows
+        rows = [with_system(row, self.trainer.args.system_prompt) for row in rows]
         if getattr(self.trainer, "rollout_func", None) is not None:
-            return list(map(_as_given, rows))
-        with naming_row(None):
-            examples = [Example.from_row(row, self.trainer.processing_class, Task.GRPO) for row in rows]
-            images = [list(map(load_image, example.media.images)) for example in examples]
-        self._batch = _Generating(list(map(_as_given, rows)), examples)
+            return list(map(as_passed, rows))
+        examples, images = [], []
+        for row in rows:
+            with naming(Origin.of(row)):
+                examples.append(Example.from_row(row, self.trainer.processing_class, Task.GRPO))
+                images.append(list(map(load_image, examples[-1].media.images)))
+        self._batch = _Generating(list(map(as_passed, rows)), examples)
         result: list[Row] = []
         for row, example, own in zip(self._batch.rows, examples, images, strict=True):
             row = {name: value for name, value in row.items() if name not in ("image", "images")}
@@ -173,7 +156,7 @@ class Prompts:
         media = row.example.media
         if not media:
             return row.sequences[0].ids, RowMedia([], {})
-        with naming_row(None):
+        with naming(None):
             (per_token,), inputs = process(renderer, [row], [media.decode(self.trainer.processing_class)])
         if media.videos and "pixel_values_videos" not in inputs:
             raise ValueError(f"{self.trainer._name} cannot train this model on video. Pass the frames as `images`.")

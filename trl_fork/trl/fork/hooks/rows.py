@@ -3,12 +3,14 @@
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from transformers import Trainer, TrainingArguments
 
 from ..data.layouts.storage import Data, each_dataset
 from ..data.task import Task
+from ..tokens.encoder import Encoder
 from ..tokens.pipeline import RowPipeline
 from ..tokens.render import Renderer
 from ..tokens.upstream import UpstreamPreparation
@@ -24,13 +26,38 @@ def pipeline_of(trainer: "OfflineHooks") -> RowPipeline:
     return trainer._trl_rows
 
 
-def renderer_of(trainer: "OfflineHooks", processing_class: object, args: TrainingArguments) -> Renderer:
+def _splits_turns(trainer: "OfflineHooks", args: TrainingArguments, is_packed: bool) -> bool | None:
     rows = pipeline_of(trainer)
-    renderer = Renderer(processing_class, assistant_only=getattr(args, "assistant_only_loss", False))
-    if rows.task is Task.SFT:
-        trains_prompt = not trainer.completion_only_loss
-        renderer = Renderer(processing_class, trainer.chat_template, trains_prompt, args.assistant_only_loss)
-    return rows.renderer(renderer)
+    clashes = {
+        "a `data_collator`": not rows.collation.is_default,
+        "`formatting_func`": rows.is_formatted,
+        "`skip_prepare_dataset`": rows.collation.is_skipped,
+        "`packing`": is_packed,
+        "`truncation_mode='keep_end'`": args.truncation_mode != "keep_start",
+    }
+    clash = next(filter(clashes.get, clashes), None)
+    if args.train_each_turn and clash:
+        raise ValueError(f"`train_each_turn` makes several sequences of a row, so it does not go with {clash}.")
+    is_stocks = args.assistant_only_loss is not None or args.completion_only_loss is False
+    return False if args.train_each_turn is None and (clash or is_stocks) else args.train_each_turn
+
+
+def encoder_of(
+    trainer: "OfflineHooks", processing_class: object, args: TrainingArguments, is_packed: bool = False
+) -> Encoder:
+    task, assistant_only = pipeline_of(trainer).task, getattr(args, "assistant_only_loss", False)
+    if task is not Task.SFT:
+        return Encoder(
+            task, Renderer(processing_class, assistant_only=assistant_only), system_prompt=args.system_prompt
+        )
+    if assistant_only is None and args.completion_only_loss is False:
+        assistant_only = False
+    renderer = Renderer(processing_class, trainer.chat_template, not trainer.completion_only_loss, assistant_only)
+    if args.train_each_turn:
+        renderer = replace(renderer, chat_template=None, assistant_only=True)
+    return Encoder(
+        task, renderer, args.dataset_text_field, args.system_prompt, _splits_turns(trainer, args, is_packed)
+    )
 
 
 def collated_columns(trainer: "OfflineHooks") -> list[str]:
@@ -55,7 +82,8 @@ def _prepare(
     if hasattr(trainer, "train_dataset"):  # after construction, keep only what the trainer still holds
         held = [id(item) for item in named_datasets(trainer).values()]
         rows.preparations = [item for item in rows.preparations if id(item.final) in held]
-    return rows.prepare(dataset, name, renderer_of(trainer, processing_class, args), args, upstream).final
+    encoder = encoder_of(trainer, processing_class, args, upstream is not None and upstream.is_packed)
+    return rows.prepare(dataset, name, encoder, args, upstream).final
 
 
 def prepare_media(

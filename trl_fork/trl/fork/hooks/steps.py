@@ -19,7 +19,7 @@ from ..compute.sharing.support import set_prefix_sharing, sharing_of
 from ..data.layouts.storage import Datasets
 from .base import means_of_sets
 from .engines import touch_all_weights, with_fast_layers
-from .memory import choose_budget, passes_for, training_in_passes
+from .memory import choose_budget, passes_for, training_in_passes, try_longest_row
 from .passes import TrainerObjective, loss_obstacle, prepared_batch, probe_forward, scores_in_parts
 
 
@@ -31,6 +31,7 @@ class StepHooks(Trainer):
     _trl_passes: Passes | None = None
     _trl_step: Step | None = None
     _trl_flops: int | None = None  # for each token. `Trainer` counts the weights anew for each micro-batch.
+    _trl_has_tried = False  # the longest row
     _trl_loss_only = False  # while a loss is computed again, or before all its rows are known
 
     def _trl_set_up_steps(self) -> None:
@@ -85,9 +86,13 @@ class StepHooks(Trainer):
     @scores_in_parts
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Tensor | int | None = None) -> Tensor:
         passes = self._trl_passes
-        if passes is None or not self.is_in_train or not passes.can_split:
+        if passes is None or not self.is_in_train:
             return super().training_step(model, inputs, num_items_in_batch)
-        if not self.args.max_tokens_per_pass and not passes.processes.can_repeat_step:
+        if not passes.can_split or not (self.args.max_tokens_per_pass or passes.processes.can_repeat_step):
+            if not self._trl_has_tried:
+                with swapped(self.accelerator.gradient_state, sync_gradients=False):
+                    try_longest_row(self, probe_forward)
+            self._trl_has_tried = True
             return super().training_step(model, inputs, num_items_in_batch)
         is_last = self.accelerator.sync_gradients
         passes.switches(model).train()

@@ -6,7 +6,7 @@ A checkpoint is the policy, in the usual layout, the critic in `value_model/`, a
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import safetensors.torch
 import torch
@@ -27,15 +27,6 @@ if TYPE_CHECKING:
 
 
 CRITIC = "value_model"
-_SETTINGS = "ppo_settings.json"
-
-
-def _settings(trainer: "PPOTrainer") -> dict[str, Any]:
-    """What decides which prompts, and which random numbers, each later update gets."""
-    names = ("world_size", "per_device_train_batch_size", "gradient_accumulation_steps", "seed", "data_seed")
-    batching = ("num_mini_batches", "num_ppo_epochs", "local_rollout_forward_batch_size")
-    options = {name: getattr(trainer.args, name) for name in (*names, *batching)}
-    return options | {"train_rows": trainer.train_dataset_len}
 
 
 def _frozen_names(model: PreTrainedModel) -> set[str]:
@@ -67,7 +58,6 @@ def _save_state(trainer: "PPOTrainer", folder: Path) -> None:
     ]
     state.stateful_callbacks = type(state)(stateful_callbacks=callbacks).stateful_callbacks
     state.save_to_json(str(folder / TRAINER_STATE_NAME))
-    (folder / _SETTINGS).write_text(json.dumps(_settings(trainer), indent=2) + "\n", encoding="utf-8")
 
 
 def save_checkpoint(trainer: "PPOTrainer") -> None:
@@ -120,36 +110,28 @@ def load_weights(trainer: "PPOTrainer", folder: str | Path) -> None:
             _load_model(trainer.value_model, Path(folder, CRITIC))
 
 
-def _refuse_inexact(trainer: "PPOTrainer", folder: Path) -> None:
+def _refuse_partial(trainer: "PPOTrainer", folder: Path) -> None:
     args = trainer.args
-    rng = "rng_state.pth" if args.world_size == 1 else f"rng_state_{args.process_index}.pth"
     optimizer = (
         "global_step*" if trainer.is_deepspeed_enabled else "optimizer*" if trainer.is_fsdp_enabled else "optimizer.pt"
     )
-    missing = [
-        name for name in (TRAINER_STATE_NAME, CRITIC, "scheduler.pt", optimizer, rng) if not any(folder.glob(name))
-    ]
+    missing = [name for name in (TRAINER_STATE_NAME, CRITIC, "scheduler.pt", optimizer) if not any(folder.glob(name))]
     if missing := sorted(set(gather_object(missing))):
         raise ValueError(
             f"Cannot resume from {folder}: it lacks {', '.join(missing)}. Checkpoints from trl 1.12.0 have no critic, "
-            "those saved with `save_only_model` no optimizer, and each process needs its own random state. Resume with "
-            "the same engine and number of processes, or load it as the policy of a new run."
+            "and those saved with `save_only_model` no optimizer. Resume with the same engine, or load it as the policy of a new run."
         )
-    now = _settings(trainer) | {"batch_size": args.batch_size}
     state = json.loads((folder / TRAINER_STATE_NAME).read_text(encoding="utf-8"))
-    then = {"batch_size": state["episode"] // max(state["global_step"], 1)}
-    if (folder / _SETTINGS).exists():  # a checkpoint of format version 1 has none
-        then |= json.loads((folder / _SETTINGS).read_text(encoding="utf-8"))
-    if changed := [f"{name} was {value} and is {now[name]}" for name, value in then.items() if now[name] != value]:
+    size = state["episode"] // max(state["global_step"], 1)
+    if size != args.batch_size and not args.resume_anyway:  # a checkpoint of format version 1 records nothing else
         raise ValueError(
-            f"A run resumed from {folder} would not go on as the first would have: {'; '.join(changed)}. Restore that, "
-            "or load the checkpoint as the policy of a new run."
+            f"In {folder}, batch_size was {size} and is {args.batch_size}. Restore that, or set `resume_anyway`."
         )
 
 
 def resume(trainer: "PPOTrainer", folder: Path) -> None:
     """Put the trainer where it was when it wrote the checkpoint `folder`."""
-    _refuse_inexact(trainer, folder)
+    _refuse_partial(trainer, folder)
     load_weights(trainer, folder)
     trainer._load_optimizer_and_scheduler(str(folder))
     trainer._load_scaler(str(folder))

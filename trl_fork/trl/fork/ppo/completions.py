@@ -1,18 +1,18 @@
 """Go through eval datasets, each row exactly once, and show what the policy answers."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import torch
-from accelerate.utils import gather_object
 from transformers.utils import is_rich_available
 
 from trl.trainer.utils import log_table_to_comet_experiment
 
 from ..common.escaping import escape
-from ..common.isolation import forked_rng
-from ..data.layouts.storage import Data
+from ..data.layouts.storage import Data, rows_of
+from ..evaluation.loop import Loop
 from .batches import Batch
 from .rollout import roll_out
 
@@ -27,26 +27,22 @@ Measure = Callable[[Batch, list[int], Any], dict[str, torch.Tensor]]
 
 def complete(trainer: "PPOTrainer", dataset: Data, measure: Measure, first_batch_only: bool = False) -> pd.DataFrame:
     """Return the greedy response to each row and what `measure` says of it, in order, on every process."""
-    args, accelerator, tokenizer = trainer.args, trainer.accelerator, trainer.prompt_collator.tokenizer
-    size, world = args.per_device_eval_batch_size, accelerator.num_processes
-    count = min(len(dataset), size * world) if first_batch_only else len(dataset)
-    records = []
-    with forked_rng(args.device, args.seed), torch.no_grad():
-        for start in range(0, count, size * world):
-            rows = list(range(start, min(start + size * world, count)))[accelerator.process_index :: world]
-            # A process with no row left repeats one, because sharded models need all processes in every pass
-            indices = rows or [start]
-            batch = roll_out(
-                trainer, trainer.prompt_collator([dataset[index] for index in indices]), indices, dataset, greedy=True
-            )
-            measured = {key: value.tolist() for key, value in measure(batch, indices, dataset).items()}
-            for position, (row, prompt, response) in enumerate(zip(rows, *batch.unpadded(), strict=False)):
-                texts = {
-                    "query": tokenizer.decode(prompt, skip_special_tokens=True),
-                    "model response": tokenizer.decode(response),
-                }
-                records.append((row, texts | {key: values[position] for key, values in measured.items()}))
-    return pd.DataFrame([record for _, record in sorted(gather_object(records), key=lambda item: item[0])])
+    args, tokenizer, loop = trainer.args, trainer.prompt_collator.tokenizer, Loop.of(trainer, is_silent=True)
+    size = args.per_device_eval_batch_size
+    count = min(len(dataset), size * loop.replicas) if first_batch_only else len(dataset)
+
+    def records(indices: list[int]) -> list[dict[str, Any]]:
+        inputs = trainer.prompt_collator([dataset[index] for index in indices])
+        batch = roll_out(trainer, inputs, indices, dataset, greedy=True)
+        prompts, responses = batch.unpadded()
+        columns = {"query": tokenizer.batch_decode(prompts, skip_special_tokens=True)}
+        columns["model response"] = tokenizer.batch_decode(responses)
+        columns |= {key: value.tolist() for key, value in measure(batch, indices, dataset).items()}
+        return list(map(dict, rows_of(columns)))
+
+    batches = [list(range(start, min(start + size, count))) for start in range(0, count, size)]
+    with torch.no_grad():  # rewards are gathered, so every process takes part in every batch
+        return pd.DataFrame(replace(loop, in_step=True).run("Generating", batches, records))
 
 
 def as_text(value: Any) -> str:

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from ..checkpoints.finite import refuse_broken_update
-from ..common.escaping import listed
+from ..common.origins import listed
 from ..compute.passes.running import Round
+from ..data.verdicts import origins_at
 from .batches import Batch
 from .objectives import policy_loss, value_loss
 from .passes import rounds_of
@@ -112,7 +113,8 @@ def optimize(trainer: "PPOTrainer", experience: Experience, advantages: Tensor, 
                 trainer.model_wrapped, plan, partial(_backward, trainer, losses, tokens)
             )
             totals = {key: totals.get(key, 0) + value for key, value in own.items()}
-            norms.append(_step(trainer, f"{listed([experience.indices[row] for row in rows])} of the train dataset"))
+            origins = origins_at(trainer.train_dataset, [experience.indices[row] for row in rows])
+            norms.append(_step(trainer, f"{listed(origins)} of the train dataset"))
 
     means = accelerator.reduce(torch.stack(list(totals.values())), "mean") / len(norms)
     stats = dict(zip(totals, means.tolist(), strict=True))

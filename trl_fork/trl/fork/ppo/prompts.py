@@ -10,15 +10,18 @@ from datasets import Dataset, IterableDataset
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
 
 from ..adapters.stops import end_of_turn
-from ..common.escaping import warn
+from ..checks.labels.prompts import PromptRules
+from ..common.findings import Findings, refuse
 from ..common.isolation import stop_token_ids
-from ..data.bad_rows import BadRows
-from ..data.example import Example
+from ..common.origins import Origin
+from ..data.example import Example, with_system
+from ..data.layouts.known import as_passed
 from ..data.layouts.reader import Reader
 from ..data.layouts.storage import Data, each_dataset, is_readable
 from ..data.media.scanning import refuse_media
 from ..data.task import Task
 from ..tokens.collate import TRAINED, Batcher
+from ..tokens.encoder import Encoder
 from ..tokens.render import ProcessingClass, Renderer
 from ..tokens.screen import screened_prompts
 from .batches import IMAGE_ROWS
@@ -32,20 +35,27 @@ class TokenizingCollator:
     renderer: Renderer
     takes_media: bool
     renders: bool = True  # unless a `rollout_func` gets the prompts as they are
+    system_prompt: str | None = None
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         return self.collator.tokenizer
 
+    def rows(self, dataset: Data, indices: list[int]) -> list[Any]:
+        """Return some rows as rewards and rollouts get them."""
+        rows = (dataset[index] for index in indices)
+        return [as_passed(with_system(row, self.system_prompt)) if isinstance(row, Mapping) else row for row in rows]
+
     def __call__(self, rows: list[Any]) -> dict[str, Any]:
         if not self.collator.only_pads or "input_ids" in rows[0] or "prompt" not in rows[0]:
             return self.collator(rows)
+        rows = [with_system(row, self.system_prompt) for row in rows]
         examples = [Example.from_row(row, self.renderer.processing_class, Task.PPO) for row in rows]
         if not any(example.media for example in examples):
             ids = [prompt.sequences[0].ids for prompt in self.renderer.prompts(examples)]
             return self.collator([{"input_ids": row, "attention_mask": [1] * len(row)} for row in ids])
         renderer = replace(self.renderer, beside_media=True)
-        inputs, media = Batcher(renderer, padding_side="left")(renderer.prompts(examples), [None] * len(rows))
+        inputs, media = Batcher(renderer, padding_side="left")(renderer.prompts(examples), list(map(Origin.of, rows)))
         del inputs[TRAINED]
         return (
             inputs | media | {IMAGE_ROWS: [row for row, example in enumerate(examples) for _ in example.media.images]}
@@ -75,23 +85,21 @@ def _read(args: TrainingArguments, collator: TokenizingCollator, dataset: Data, 
     reader = Reader.of(Task.PPO, args, collator.renderer.processing_class)
     if not collator.collator.only_pads or not is_readable(dataset):
         return reader.renamed(dataset)
-    reading = reader(dataset, name)
-    dataset = reading.announced()
-    if reading.layout is None:
+    findings, collator.system_prompt = Findings.of(args, name), args.system_prompt
+    reading = reader(dataset, findings)
+    dataset = reading.dataset
+    if not reading.has_text:
         return dataset
     if not collator.takes_media:
         refuse_media(dataset, name, "Use a vision-language model with its processor, and no `rollout_func`.")
-    if not reading.layout.is_chat:
-        for index in (index for index, prompt in enumerate(dataset["prompt"]) if not prompt):
-            raise ValueError(
-                f"Row {index} of the {name} dataset has an empty `prompt`. Fill it in, or remove the row."
-            )
-    elif name == "train" and not args.stop_token and args.stop_token_id is None:
-        warn(
-            "The prompts are conversations, but there is no stop token, so the policy samples on past the end of its "
-            'turn and is trained on that. Set `stop_token="eos"`, or `stop_token_id`.'
-        )
-    return screened_prompts(dataset, collator.renderer, name, BadRows.of(args)) if collator.renders else dataset
+    if reading.is_chat and args.stop_token is None and args.stop_token_id is None:
+        args.stop_token = "eos"  # or the policy would sample on past the end of its turn
+    if collator.renders:
+        encoder = Encoder(Task.PPO, collator.renderer, system_prompt=args.system_prompt)
+        rules = None if args.check_dataset_labels is False else PromptRules(collator.renderer)
+        dataset = screened_prompts(dataset, encoder, rules, findings)
+    refuse(findings.items)
+    return dataset
 
 
 def end_of_answer(policy: PreTrainedModel, processing_class: ProcessingClass, row: Any) -> int:

@@ -56,7 +56,9 @@ class RewardFunctions:
         """Return each row's sum. It is NaN if a function says so, or if nothing scores the row."""
         self._logged.clear()
         totals, is_scored = [0.0] * len(batch), [self.has_reward_model] * len(batch)
-        kwargs = self._arguments(trainer, batch, [dataset[index] for index in indices]) if self.functions else {}
+        kwargs = (
+            self._arguments(trainer, batch, trainer.prompt_collator.rows(dataset, indices)) if self.functions else {}
+        )
         for (name, function), weight in zip(self.functions.items(), self.weights, strict=True):
             for row, reward in enumerate(call_reward_function(function, kwargs)):
                 if reward is not None:

@@ -64,7 +64,9 @@ def roll_out(
     args, policy, config = trainer.args, trainer.policy_model, _generation_config(trainer, greedy)
     if trainer.rollout_func is not None:
         with generating(trainer, policy, config, args.ds3_gather_for_generation), trainer.accelerator.autocast():
-            output = trainer.rollout_func([dataset[index]["prompt"] for index in indices], trainer)
+            output = trainer.rollout_func(
+                [row["prompt"] for row in trainer.prompt_collator.rows(dataset, indices)], trainer
+            )
         return batch_of(output, indices, args.device)
     if not inputs["attention_mask"].any(1).all():
         raise ValueError("A prompt has no tokens, so there is nothing to generate from. Remove the empty rows.")

@@ -43,7 +43,9 @@ class RewardReader:
         is_same = vocabulary is None or all(
             vocabulary.get(word, index) == index for word, index in tokenizer.get_vocab().items()
         )
-        is_large = not self.reads_text or inner.config.get_text_config().vocab_size >= len(tokenizer)
+        # A pad token that was added after all the others is masked, and needs no row
+        needed = len(tokenizer) - (tokenizer.pad_token_id == len(tokenizer) - 1)
+        is_large = not self.reads_text or inner.config.get_text_config().vocab_size >= needed
         self.reads_tokens = hasattr(inner, "score") and is_same and is_large and len(own) >= tokenizer.vocab_size
         if self.reads_text:
             config = inner.config.get_text_config()

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from trl.trainer.utils import pad
 
+from ..common.origins import Origin, naming
 from ..data.media.rows import Decoded, processor_kwargs
-from ..data.media.scanning import naming_row
 from .render import Encoded, Renderer, Tokens
 
 
@@ -157,23 +157,23 @@ class Batcher:
             batch[key] = pad(values, pad_id if key == "input_ids" else 0, self.padding_side, self.pad_to_multiple_of)
         return batch
 
-    def __call__(self, rows: list[Encoded], indices: Sequence[int | None]) -> tuple[PerToken, dict[str, Any]]:
+    def __call__(self, rows: list[Encoded], origins: Sequence[Origin | None]) -> tuple[PerToken, dict[str, Any]]:
         """
         Return the inputs that have a value for each token, with the mask `TRAINED`, and those of the media.
 
         Every row's first sequence comes first, then every second one. The media are those of the first sequences.
         """
         decoded = {}
-        for position, (row, index) in enumerate(zip(rows, indices, strict=True)):
+        for position, (row, origin) in enumerate(zip(rows, origins, strict=True)):
             if row.example.media:
-                with naming_row(index):
+                with naming(origin):
                     decoded[position] = row.example.media.decode(self.renderer.processing_class)
         sequences = [list(map(_plain, row.sequences)) for row in rows]
         media: dict[str, Any] = {}
         if decoded:
             inputs, media = process(self.renderer, [rows[position] for position in decoded], list(decoded.values()))
             for position, own in zip(decoded, inputs, strict=True):
-                with naming_row(indices[position]):
+                with naming(origins[position]):
                     sequences[position] = _expanded(self.renderer, rows[position], own)
                     self._refuse_cut(sequences[position][0])
         return self._padded([sequence for group in zip(*sequences, strict=True) for sequence in group]), media

@@ -1,24 +1,18 @@
 """Make a sequence of each answer of a conversation, after the prompt that the model gets for it at inference."""
 
-import json
 import os
 import re
-from bisect import bisect_left
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
 from ..data.example import Example
 from ..data.layouts.turns import CALLS_KEY, REASONING_KEYS, Message, text_of
-from ..data.media.rows import Row
 from .masks import Mask
 from .render import Encoded, Renderer, Tokens
-from .screen import Screen
 from .spans import HALF_A_TAG
 from .templates import training_template
-from .verdicts import DROPPED, VERDICT
 
 
 _END_OF_REASONING = re.compile(r"</think>|<channel\|>")
@@ -30,14 +24,22 @@ def _reasoning(turn: Message) -> str:
     return next((str(thought).strip() for thought in thoughts if thought), "")
 
 
-def _extends(earlier: Encoded, later: Encoded) -> bool:
-    ids = earlier.sequences[0].ids
-    return later.sequences[0].ids[: len(ids)] == ids
+def _starts(ids: list[int], start: list[int]) -> bool:
+    return ids[: len(start)] == start
+
+
+def _shape(turn: Message) -> tuple[object, ...]:
+    """What a chat template may go by, and what may merge with the turn's header."""
+    text = text_of(turn)
+    return turn["role"], bool(_reasoning(turn)), "think" in text, bool(turn.get("tool_calls")), not text[:1].strip()
 
 
 @dataclass
-class TurnScreen(Screen):
-    """Its renderer has the model's own chat template."""
+class Turns:
+    """`renderer` has the model's own chat template."""
+
+    renderer: Renderer
+    _differing: dict[object, int | None] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def _answer_renderers(self) -> list[Renderer]:
@@ -82,86 +84,57 @@ class TurnScreen(Screen):
         trained = np.arange(len(ids)) >= len(prompt.ids)
         return Encoded(example, [Tokens(prompt.text + answer, ids, trained)], len(prompt.ids))
 
-    def _answer_spans(
-        self, example: Example, messages: list[Message], answers: list[int], text: str
-    ) -> list[int] | None:
-        """Where each answer starts and ends in `text`, the whole conversation, if that has each after its own prompt."""
-        kwargs, cuts = example.template_kwargs, []
-        for index in answers:
-            prompt = self.renderer.render(messages[:index], **{"add_generation_prompt": True} | kwargs)
-            whole = self.renderer.render(messages[: index + 1], **kwargs)
-            if not (
-                text.startswith(whole)
-                and whole.startswith(prompt)
-                and _reasoning(messages[index]) in whole[len(prompt) :]
-            ):
-                return None
-            cuts += [len(prompt), len(whole)]
-        return cuts
-
-    def _as_one(self, example: Example, messages: list[Message], answers: list[int]) -> Encoded | None:
-        """Return the one sequence that holds every answer, if there is one. It is tokenized once, and not once a turn."""
-        tokenizer = self.renderer.tokenizer
-        if (
-            example.media
-            or not answers
-            or self.renderer.is_vlm
-            or getattr(tokenizer, "sanitize_control_tokens", False)
-        ):
-            return None
-        text = self.renderer.render(messages[: answers[-1] + 1], **example.template_kwargs)
-        cuts = self._answer_spans(example, messages, answers, text)
-        encoding = tokenizer(text, add_special_tokens=False, verbose=False)
-        if cuts is None or not encoding.encodings:
-            return None
-        ids, starts = encoding["input_ids"], [start for start, _ in encoding.encodings[0].offsets]
-        anchors = [0, *np.flatnonzero(np.isin(ids, list(tokenizer.added_tokens_decoder))).tolist()]
-        places = [bisect_left(starts, cut) for cut in cuts]
-        for cut, place in zip(cuts, places, strict=True):
-            # No token reaches across an added one, so a prefix can differ from the whole only after its last
-            anchor = anchors[max(bisect_left(anchors, place) - 1, 0)]
-            if tokenizer.encode(text[starts[anchor] : cut], add_special_tokens=False) != ids[anchor:place]:
-                return None
-        trained = np.zeros(len(ids), dtype=bool)
-        for start, end in zip(places[::2], places[1::2], strict=True):
-            trained[start:end] = True
-        is_too_long = self.limit is not None and places[-2] >= self.limit
-        return None if is_too_long else Encoded(example.at_turn(answers[-1]), [Tokens(text, ids, trained)], places[-2])
-
-    def sequences(self, row: Row) -> tuple[list[Encoded], dict[int, str]]:
-        """Return a row's sequences, and for each turn that `limit` leaves no room for, the reason."""
-        example = Example.from_row(row, self.renderer.processing_class, self.task, self.text_field)
-        if not example.is_chat or not example.answers:
-            raise ValueError("it is not a conversation with an answer, which `train_each_turn` needs.")
-        messages = example.prompt + example.answers[0]
-        mask = Mask.of(example, messages, True, self.renderer.trains_prompt)
+    def _trained(self, example: Example) -> list[int]:
+        mask = Mask.of(example, example.prompt + example.answers[0], True, self.renderer.trains_prompt)
         assert mask is not None
-        for index, (turn, is_trained) in enumerate(zip(messages, mask.trained, strict=True)):
-            if CALLS_KEY in turn or (is_trained and (turn["role"] != "assistant" or not index)):
-                raise ValueError(
-                    f"message {index} is to be trained, but `train_each_turn` trains whole answers that follow a prompt. "
-                    "Remove its mark, or put a user's turn before it."
-                )
-        answers = np.flatnonzero(mask.trained).tolist()
-        if (whole := self._as_one(example, messages, answers)) is not None:
-            return [whole], {}
+        return np.flatnonzero(mask.trained).tolist()
+
+    def _differs(self, before: Example, whole: Tokens, is_strict: bool) -> bool:
+        if is_strict:
+            turn = self._turn(before)
+            own, start = turn.sequences[0], turn.prompt_length - 1
+            return (
+                not _starts(whole.ids, own.ids) or (whole.trained[start : len(own.ids)] != own.trained[start:]).any()
+            )
+        prompt = self.renderer.prompt(before).sequences[0].ids
+        if not _starts(whole.ids, prompt) or not whole.trained[len(prompt) :][:1].all():
+            return True
+        reasoning = _reasoning(before.answers[0][0])
+        return reasoning not in whole.text and reasoning in self._turn(before).sequences[0].text
+
+    def first_differing(self, encoded: Encoded, is_strict: bool = False) -> int | None:
+        """
+        Return an answer that, in this one sequence, loses its reasoning or follows other tokens than at inference.
+
+        With `is_strict`, its own tokens must be the same too. Of the turns of one shape, only the first is tried.
+        """
+        example = encoded.example
+        messages = example.prompt + example.answers[0]
+        shapes, kwargs = tuple(map(_shape, messages)), example.template_kwargs
+        answers = tuple(index for index in self._trained(example) if index and messages[index]["role"] == "assistant")
+        key = shapes, answers, is_strict, repr(kwargs | {"tools": bool(kwargs.get("tools"))})
+        if key not in self._differing:
+            firsts = {shapes[index - 1 : index + 1]: index for index in reversed(answers)}
+            tried = sorted({*firsts.values(), *answers[:2], *answers[-2:]})
+            differing = (at for at in tried if self._differs(example.at_turn(at), encoded.sequences[0], is_strict))
+            self._differing[key] = next(differing, None)
+        return self._differing[key]
+
+    def unsplittable(self, example: Example) -> int | None:
+        """Return a turn that is trained, but that is no whole answer after a prompt."""
+        trained = set(self._trained(example))
+        for index, turn in enumerate(example.prompt + example.answers[0]):
+            if CALLS_KEY in turn or (index in trained and (turn["role"] != "assistant" or not index)):
+                return index
+        return None
+
+    def sequences(self, example: Example) -> list[Encoded]:
+        """Answers that extend one another stay in one sequence."""
         kept: list[Encoded] = []
-        dropped = {}
-        for index in answers:
+        for index in self._trained(example):
             encoded = self._turn(example.at_turn(index))
-            if reason := self.too_long(encoded, self.media_length(encoded)):
-                dropped[index] = reason
-                continue
-            if kept and _extends(kept[-1], encoded):
+            if kept and _starts(encoded.sequences[0].ids, kept[-1].sequences[0].ids):
                 earlier = kept.pop().sequences[0].trained
                 encoded.sequences[0].trained[: len(earlier)] |= earlier
             kept.append(encoded)
-        return kept, dropped
-
-    def _results(self, rows: list[Row]) -> Iterator[dict[str, np.ndarray | str | None]]:
-        for row in rows:
-            kept, dropped = self.sequences(row)
-            if not kept and not dropped:
-                raise ValueError("it has no assistant turn to train. Add one, or remove the row.")
-            verdict = {"turns": f"messages {list(dropped)}"} if kept else {DROPPED: next(iter(dropped.values()))}
-            yield {VERDICT: json.dumps(verdict) if dropped else None}
+        return kept

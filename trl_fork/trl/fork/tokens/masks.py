@@ -23,16 +23,28 @@ class Mask:
     has_marks: bool
 
     @classmethod
-    def of(cls, example: Example, messages: list[Message], assistant_only: bool, trains_prompt: bool) -> "Mask | None":
-        """Return `None` if every turn is trained."""
+    def of(
+        cls, example: Example, messages: list[Message], assistant_only: bool | None, trains_prompt: bool
+    ) -> "Mask | None":
+        """Return `None` if every turn is trained. With `assistant_only=None`, a mask is made only if it is needed."""
         marks = list(map(mark_of, messages))
         has_marks = any(mark is not None for mark in marks)
+        start = 0 if trains_prompt else len(example.prompt)
+        if assistant_only is None:
+            speakers = {turn["role"] for turn in messages[start:]}
+            assistant_only = "assistant" in speakers and len(speakers) > 1
         if not has_marks and not assistant_only:
             return None
-        start = 0 if trains_prompt else len(example.prompt)
         is_answer = [turn["role"] == "assistant" and index >= start for index, turn in enumerate(messages)]
         trained = [default if mark is None else mark for mark, default in zip(marks, is_answer, strict=True)]
         return cls(messages, trained, has_marks)
+
+    def is_found_in(self, spans: Spans) -> bool:
+        """Whether each turn that is trained, and that says anything, can be told apart."""
+        if spans.generated.any() and not self.has_marks:
+            return True
+        lost = set(np.flatnonzero(self.trained)) - spans.extents().keys()
+        return not any(text_of(self.messages[at]).strip() or self.messages[at].get("tool_calls") for at in lost)
 
     def __call__(self, spans: Spans, turns: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         """Whether each token is trained."""
@@ -45,11 +57,6 @@ class Mask:
         extents = spans.extents()
         for index, message in enumerate(self.messages):
             content = text_of(message).strip()
-            if self.trained[index] and index not in extents and (content or message.get("tool_calls")):
-                raise ValueError(
-                    f"message {index} is to be trained, but it is not found in what the chat template writes. Use a "
-                    "template that knows its role, with `{% generation %}` blocks around the answers."
-                )
             if self.trained[index] and message["role"] != "assistant" and index in extents and content:
                 content_start = spans.text.rfind(content, *extents[index])  # what precedes it is the turn's header
                 result[(turns == index) & (offsets[:, 1] <= content_start)] = False

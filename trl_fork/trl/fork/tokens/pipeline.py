@@ -1,8 +1,9 @@
 """Decide how each of a trainer's datasets gets to the collator, and do the part that the trainer does not."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from weakref import WeakKeyDictionary
 
 from datasets import Dataset, IterableDataset
 from transformers import ProcessorMixin, TrainingArguments
@@ -10,30 +11,28 @@ from transformers import ProcessorMixin, TrainingArguments
 from trl.data_utils import extract_prompt, unpair_preference_dataset
 from trl.trainer.utils import global_then_local_main_first
 
-from ..common.escaping import warn
-from ..data.bad_rows import BadRows
+from ..common.codes import Fault
+from ..common.findings import Findings
+from ..common.origins import ORIGIN
 from ..data.example import ANSWER_MEDIA_COLUMNS, COLUMNS
-from ..data.layouts.known import READ_FROM
 from ..data.layouts.reader import Reader, Reading, text_field_of
-from ..data.layouts.storage import Data, column_names, is_readable
+from ..data.layouts.storage import Data, column_names, is_readable, without
 from ..data.media.rows import CHAT_COLUMNS, MEDIA_COLUMNS, Row, has_media, has_prefix_attention, has_video
-from ..data.media.scanning import (
-    NEEDS_VISION_MODEL,
-    ROW_INDEX,
-    first_media_row,
-    refuse_media,
-    undecoded,
-    with_row_index,
-)
+from ..data.media.scanning import NEEDS_VISION_MODEL, first_media_row, refuse_media, undecoded
 from ..data.task import Task
+from ..data.verdicts import sifted, with_origins
+from .encoder import Encoder
+from .fitting import LENGTHS, PIECE, Fitting, in_pieces
+from .positions import longest_length, without_padding
 from .prepared import Mode, Prepared
-from .render import Renderer
-from .screen import Screen
+from .screen import Rules, Screen
 from .templates import keeping_reasoning
-from .truncation import Truncation
 from .upstream import UpstreamPreparation
 
 
+RulesFor = Callable[[Encoder, Data], Rules | None]
+
+_PACK = 1024  # the tokens of a packed row, unless a row is longer
 _PREFIX_ATTENTION = (
     "PaliGemma reads all of the processor's `text` in both directions, and takes an answer as `suffix`."
 )
@@ -81,35 +80,35 @@ class RowPipeline:
     Reads, renders and screens the datasets of one trainer.
 
     Args:
+        positions (`int`, *optional*):
+            The most tokens that a row may have.
         has_media (`bool`):
             Whether the train dataset has images or videos, so that the collator encodes every row.
         preparations (`list[Prepared]`):
             What became of each dataset.
-        surveyed (`tuple`, *optional*):
-            The train dataset and its reading, until it is prepared.
     """
 
     task: Task
     collation: Collation
+    reader: Reader
+    positions: int | None = None
+    is_formatted: bool = False
+    rules_for: RulesFor | None = None
     has_media: bool = False
     preparations: list[Prepared] = field(default_factory=list)
-    surveyed: tuple[Data, Reading] | None = None
+    _readings: WeakKeyDictionary[Data, dict[str, tuple[Reading, Findings]]] = field(default_factory=WeakKeyDictionary)
 
-    def renderer(self, plain: Renderer) -> Renderer:
-        """Return the renderer to train with, given the one that the trainer's settings describe."""
-        return plain
-
-    def reader(self, processing_class: object, args: TrainingArguments) -> Reader:
-        return Reader.of(self.task, args, processing_class)
-
-    def read(self, dataset: Data, name: str, reader: Reader, is_formatted: bool = False) -> Reading:
-        if is_formatted or (self.collation.is_subclass and self.collation.gets_all):
-            return Reading(reader.renamed(dataset))
-        if self.surveyed is not None and self.surveyed[0] is dataset:
-            return self.surveyed[1]
-        with global_then_local_main_first():
-            is_ours = self.collation.encodes and not self.collation.is_subclass
-            return reader(undecoded(dataset) if is_ours else dataset, name)
+    def read(self, dataset: Data, name: str, args: TrainingArguments) -> tuple[Reading, Findings]:
+        """A dataset is read once, whoever asks first."""
+        findings, collation = Findings.of(args, name), self.collation
+        if not is_readable(dataset) or self.is_formatted or (collation.is_subclass and collation.gets_all):
+            return Reading(self.reader.renamed(dataset)), findings
+        known = self._readings.setdefault(dataset, {})
+        if name not in known:
+            rows = undecoded(dataset) if collation.encodes and not collation.is_subclass else dataset
+            with global_then_local_main_first():
+                known[name] = self.reader(rows, findings), findings
+        return known[name]
 
     def _finds_media(self, dataset: Data, first: Row, is_vlm: bool, takes_media: bool) -> bool:
         collation = self.collation
@@ -122,31 +121,26 @@ class RowPipeline:
             return False
         return has_media(first) if isinstance(dataset, IterableDataset) else first_media_row(dataset) is not None
 
-    def _check_prefix_attention(self, processing_class: object) -> None:
+    def _check_prefix_attention(self, processing_class: object, findings: Findings) -> None:
         if not (self.has_media and self.collation.is_default and has_prefix_attention(processing_class)):
             return
         if self.task is not Task.SFT:
             raise ValueError(f"{_PREFIX_ATTENTION} The default collator cannot score answers for it. {_OWN_SUFFIX}")
-        warn(f"{_PREFIX_ATTENTION} With the default collator, it sees each answer that it trains on. {_OWN_SUFFIX}")
+        findings.add(Fault("answer_visible", f"{_PREFIX_ATTENTION} {_OWN_SUFFIX}"))
 
-    def survey(
-        self, dataset: Data, processing_class: object, args: TrainingArguments, takes_media: bool, is_formatted: bool
-    ) -> Row:
+    def survey(self, dataset: Data, processing_class: object, args: TrainingArguments, takes_media: bool) -> Row:
         """Find out whether the train dataset has media, and return its first row as it will be read."""
         reading = Reading(dataset)
         if not self.collation.is_skipped:
             with suppress(ValueError):  # preparation raises it again, unless a subclass prepares a layout of its own
-                reading = self.read(dataset, "train", self.reader(processing_class, args), is_formatted)
-                self.surveyed = dataset, reading
+                reading, _ = self.read(dataset, "train", args)
         row = next(iter(undecoded(reading.dataset)), None)
         if row is None:
             raise ValueError("The train dataset has no rows.")
         row = row if isinstance(row, Mapping) else {}
         is_vlm = isinstance(processing_class, ProcessorMixin)
         self.has_media = self._finds_media(reading.dataset, row, is_vlm, takes_media)
-        self._check_prefix_attention(processing_class)
-        if READ_FROM in row and reading.layout and reading.layout.is_chat:
-            # The trainer asks one row whether the dataset has conversations
+        if reading.is_chat:  # the trainer asks one row whether the dataset has conversations, and it may be a mixture
             return {**row, **{name: [{"role": "user", "content": ""}] for name in CHAT_COLUMNS if name in row}}
         return row
 
@@ -154,8 +148,8 @@ class RowPipeline:
         """Return the columns that the collator needs, beyond those that the trainer keeps for it."""
         known = ["ref_chosen_logps", "ref_rejected_logps"]
         if not self.collation.encodes:
-            return ["video", "videos", *known] if self.has_media else []
-        return [*COLUMNS, ROW_INDEX, *self.task.tokens, *known, text_field_of(args)]
+            return ["video", "videos", *known] if self.has_media else [LENGTHS]
+        return [*COLUMNS, ORIGIN, LENGTHS, *self.task.tokens, *known, text_field_of(args)]
 
     def _refusing_media(self, dataset: Data, name: str, is_vlm: bool) -> Data:
         remedy = NEEDS_VISION_MODEL
@@ -165,7 +159,7 @@ class RowPipeline:
             remedy = "Give the train dataset an `images` column (it may hold `None`)."
         return dataset if self.collation.gets_all else refuse_media(dataset, name, remedy)
 
-    def _is_batchwise(self, dataset: Data, args: TrainingArguments, is_formatted: bool) -> bool:
+    def _is_batchwise(self, dataset: Data, args: TrainingArguments) -> bool:
         """Whether the collator encodes the rows of `dataset`."""
         if not self.collation.encodes or not isinstance(dataset, Dataset | IterableDataset):
             return False
@@ -176,97 +170,119 @@ class RowPipeline:
         if isinstance(dataset, Dataset):
             has_column = any(name in (*MEDIA_COLUMNS, *ANSWER_MEDIA_COLUMNS) for name in dataset.column_names)
             return has_column or first_media_row(dataset) is not None
-        if self.task is Task.SFT and (args.packing or args.padding_free or args.shuffle_dataset or is_formatted):
+        if self.task is Task.SFT and (args.packing or args.padding_free or args.shuffle_dataset or self.is_formatted):
             return False
         return "input_ids" not in column_names(dataset)  # any later row of a stream may have media
 
-    def _screen(self, prepared: Prepared, args: TrainingArguments) -> Screen:
-        limit = args.max_length if getattr(args, "truncation_mode", "keep_start") == "keep_start" else None
-        return Screen(
-            self.task, prepared.renderer, text_field_of(args), limit, prepared.name, bad_rows=BadRows.of(args)
-        )
+    def _fitting(self, prepared: Prepared, dataset: Data, args: TrainingArguments) -> Fitting:
+        positions, packing = self.positions, args.packing_strategy if prepared.is_packed else None
+        if packing == "bfd" and args.max_length is None and not isinstance(dataset, Dataset):
+            positions = min(positions or _PACK, _PACK)  # a stream's longest row is not known
+        keeps_end = getattr(args, "truncation_mode", None) == "keep_end" and not prepared.is_packed
+        return Fitting(self.task, args.max_length, keeps_end, positions, packing)
+
+    def _screen(self, prepared: Prepared, dataset: Data, args: TrainingArguments, columns: tuple[str, ...]) -> Data:
+        """Record each row's fate, and return the rows that are kept."""
+        findings, encoder = prepared.findings, prepared.encoder
+        fitting, rules = self._fitting(prepared, dataset, args), self.rules_for and self.rules_for(encoder, dataset)
+        is_lenient = self.collation.is_subclass and prepared.mode is Mode.BATCHWISE
+        prepared.screen = Screen(encoder, fitting, rules, columns, is_lenient, decodes=findings.skips)
+        with global_then_local_main_first():
+            rows = with_origins(dataset, findings.name)
+            prepared.whole = prepared.screen.judged(rows, findings.name, args.dataset_num_proc)
+            return sifted(prepared.whole, findings)
 
     def _leave_to_collator(self, prepared: Prepared, dataset: Data, args: TrainingArguments) -> Data:
-        prepared.mode = Mode.BATCHWISE
-        prepared.renderer = replace(prepared.renderer, beside_media=prepared.renderer.is_vlm)
+        prepared.mode, renderer = Mode.BATCHWISE, prepared.encoder.renderer
+        prepared.encoder = replace(prepared.encoder, renderer=replace(renderer, beside_media=True))
         if self.task is Task.KTO and not self.collation.gets_all:
             remedy = "KTO reads no video: pass its frames as `images`."
-            dataset = refuse_media(dataset, prepared.name, remedy, has_video)
-        if not is_readable(dataset):  # a transform may be slow, and is run for each batch
-            return dataset
-        screen = replace(self._screen(prepared, args), is_lenient=self.collation.is_subclass)
-        return prepared.screen(with_row_index(dataset), screen, args.dataset_num_proc)
+            dataset = refuse_media(dataset, prepared.findings.name, remedy, has_video)
+        # A transform may be slow, and is run for each batch
+        return self._screen(prepared, dataset, args, ()) if is_readable(dataset) else dataset
 
     def _leave_to_trainer(
-        self, prepared: Prepared, dataset: Data, args: TrainingArguments, upstream: UpstreamPreparation
+        self, prepared: Prepared, dataset: Data, args: TrainingArguments, upstream: UpstreamPreparation, has_text: bool
     ) -> Data:
         """Take the tokens that the rows have, or that the trainer makes of rows that are the user's business."""
         if self.task is Task.KTO:
             return dataset
-        if self.task is not Task.DPO or prepared.is_own or "prompt_ids" not in column_names(dataset):
+        if self.task is not Task.DPO or has_text or "prompt_ids" not in column_names(dataset):
             dataset = upstream.tokenize(dataset)
-        screen = None if self.task is Task.SFT else self._screen(prepared, args)
-        return prepared.screen(dataset, screen, args.dataset_num_proc)
+        if self.task is not Task.SFT:
+            return self._screen(prepared, dataset, args, ())
+        prepared.encoder = replace(prepared.encoder, reads_labels=True, each_turn=False)
+        dataset = dataset if self.collation.gets_all else without_padding(dataset)
+        return self._screen(prepared, dataset, args, (*self.task.tokens, PIECE))
 
-    def _render(self, prepared: Prepared, dataset: Data, args: TrainingArguments) -> Data:
-        task, names = self.task, column_names(dataset)
-        if prepared.layout is not None and prepared.layout.is_chat:
-            prepared.renderer = keeping_reasoning(prepared.renderer, dataset, prepared.name, task is Task.REWARD)
+    def _render(self, prepared: Prepared, dataset: Data, args: TrainingArguments, is_chat: bool) -> Data:
+        task, names, encoder = self.task, column_names(dataset), prepared.encoder
+        if is_chat and not encoder.each_turn:
+            renderer = keeping_reasoning(encoder.renderer, dataset, prepared.findings.name, task is Task.REWARD)
+            prepared.encoder = replace(encoder, renderer=renderer)
         needs_prompt = task is Task.KTO or (task is Task.DPO and self.collation.gets_all)
         if needs_prompt and "prompt" not in names:
             dataset = dataset.map(extract_prompt)
         if task is Task.KTO and "chosen" in names:
-            dataset = unpair_preference_dataset(with_row_index(dataset))
-        screen = replace(self._screen(prepared, args), columns=task.tokens)
+            dataset = unpair_preference_dataset(dataset)
+        columns = task.tokens
         if task is Task.DPO and not (self.collation.is_default or self.collation.encodes):
-            screen.columns = task.tokens[:3]  # only trl's own collators know the masks
+            columns = task.tokens[:3]  # only trl's own collators know the masks
         if task is Task.SFT:
-            screen.limit = None  # `prepared.truncation` decides
-        return prepared.screen(dataset, screen, args.dataset_num_proc)
+            columns += (PIECE, LENGTHS) if is_chat and encoder.each_turn is not False else (PIECE,)
+        return self._screen(prepared, dataset, args, columns)
+
+    def _pack_length(self, dataset: Data, args: TrainingArguments) -> int:
+        keeps_rows_whole = args.packing_strategy != "wrapped" and isinstance(dataset, Dataset)
+        least = min(_PACK, self.positions or _PACK)
+        return args.max_length or max(least, longest_length(dataset) if keeps_rows_whole else 0)
 
     def _tokenize(
         self, prepared: Prepared, reading: Reading, args: TrainingArguments, upstream: UpstreamPreparation
     ) -> Data:
-        dataset, prepared.mode, prepared.is_packed = reading.dataset, Mode.TOKENIZED, upstream.is_packed
+        dataset, prepared.is_packed = reading.dataset, upstream.is_packed
         if not is_readable(dataset):
-            return upstream.finish(dataset)
-        names = column_names(dataset)
-        prepared.is_own = "input_ids" not in names if self.task is Task.SFT else reading.has_text
-        prepared.truncation = Truncation.of(args, upstream.is_packed) if self.task is Task.SFT else None
-        dataset = self._refusing_media(dataset, prepared.name, prepared.renderer.is_vlm)
-        has_labels = self.task is Task.SFT and not _GIVEN_LABELS.isdisjoint(names)
+            return upstream.finish(dataset, args.max_length)
+        prepared.mode, has_text = Mode.TOKENIZED, reading.has_text
+        dataset = self._refusing_media(dataset, prepared.findings.name, prepared.encoder.renderer.is_vlm)
+        if self.is_formatted and "input_ids" not in column_names(dataset):
+            dataset, has_text = upstream.formatted(dataset, prepared.encoder.text_field, self.collation.gets_all), True
+        has_labels = self.task is Task.SFT and not _GIVEN_LABELS.isdisjoint(column_names(dataset))
         # The user's own collator may look for the EOS that the trainer adds to plain text
-        wants_eos = self.collation.gets_all and not (reading.layout and reading.layout.is_chat)
-        if has_labels or wants_eos or not reading.has_text:
-            dataset = self._leave_to_trainer(prepared, dataset, args, upstream)
+        wants_eos = self.collation.gets_all and not reading.is_chat
+        if has_labels or wants_eos or not has_text:
+            dataset = self._leave_to_trainer(prepared, dataset, args, upstream, has_text)
         else:
-            dataset = self._render(prepared, dataset, args)
-        return upstream.finish(dataset, prepared.truncation) if self.task.answers == 1 else dataset
+            dataset = self._render(prepared, dataset, args, reading.is_chat)
+        dataset = without(dataset, ORIGIN)
+        if self.task is Task.SFT:
+            dataset = in_pieces(dataset)
+            return upstream.finish(dataset, self._pack_length(dataset, args) if upstream.is_packed else None)
+        return upstream.finish(dataset, args.max_length) if self.task is Task.KTO else dataset
 
     def prepare(
-        self,
-        dataset: Data,
-        name: str,
-        renderer: Renderer,
-        args: TrainingArguments,
-        upstream: UpstreamPreparation | None = None,
+        self, dataset: Data, name: str, encoder: Encoder, args: TrainingArguments, upstream: UpstreamPreparation | None
     ) -> Prepared:
-        """
-        Read, render and screen one dataset.
-
-        Without `upstream`, the rows are left for the collator to encode.
-        """
-        prepared = Prepared(name, renderer, dataset, dataset, dataset)
-        is_formatted = upstream is not None and upstream.is_formatted
+        """Read, render and screen one dataset. Without `upstream`, the rows are left for the collator to encode."""
+        prepared = Prepared(Findings.of(args, name), encoder, dataset, dataset, dataset)
+        self._check_prefix_attention(encoder.renderer.processing_class, prepared.findings)
         if not self.collation.is_skipped and (upstream is not None or self.collation.encodes):
-            reading = self.read(dataset, name, self.reader(renderer.processing_class, args), is_formatted)
-            self.surveyed, prepared.layout, prepared.warnings = None, reading.layout, reading.warnings
-            if self._is_batchwise(reading.announced(), args, is_formatted):
+            reading, prepared.findings = self.read(dataset, name, args)
+            if self._is_batchwise(reading.dataset, args):
                 prepared.final = self._leave_to_collator(prepared, reading.dataset, args)
             elif upstream is not None:
                 prepared.final = self._tokenize(prepared, reading, args, upstream)
+        if self.is_formatted and (prepared.mode is not Mode.TOKENIZED or "input_ids" in column_names(dataset)):
+            cause = "`formatting_func` is ignored beside `input_ids`, images and `skip_prepare_dataset`."
+            prepared.findings.add(Fault("content_lost", f"{cause} Apply it with `dataset.map`."))
         self.preparations.append(prepared)
         return prepared
+
+    def collating_screen(self, args: TrainingArguments) -> Screen:
+        """What the default collator encodes a row with, if that was not done ahead."""
+        encoder = self.preparations[0].encoder
+        encoder = replace(encoder, renderer=replace(encoder.renderer, beside_media=True), reads_labels=False)
+        return Screen(encoder, Fitting(self.task, args.max_length))
 
     def preparation_of(self, final: object) -> Prepared | None:
         return next((item for item in self.preparations if item.final is final), None)

@@ -6,20 +6,23 @@ from functools import partial
 from datasets import IterableDataset
 from transformers import TrainingArguments
 
-from ..data.example import TEXT_COLUMNS
+from ..common.findings import Findings, refuse
+from ..common.origins import ORIGIN, Origin, naming
+from ..data.example import TEXT_COLUMNS, with_system
+from ..data.layouts.known import is_internal
 from ..data.layouts.reader import Reader
 from ..data.layouts.storage import Data, Datasets, column_names, each_dataset, is_readable
 from ..data.layouts.turns import is_masked
 from ..data.media.rows import MEDIA_COLUMNS, Row, has_media
-from ..data.media.scanning import naming_row, undecoded
+from ..data.media.scanning import undecoded
 from ..data.task import Task
 
 
 _OF_TEMPLATE = ("tools", "chat_template_kwargs")
 
 
-def _refuse_unread(unread: tuple[str, ...], name: str, row: Row, index: int) -> bool:
-    with naming_row(index, name):
+def _refuse_unread(unread: tuple[str, ...], row: Row) -> bool:
+    with naming(Origin.of(row)):
         for column in unread:
             if row.get(column) not in (None, "", "[]", [], {}):
                 raise ValueError(
@@ -34,35 +37,39 @@ def _refuse_unread(unread: tuple[str, ...], name: str, row: Row, index: int) -> 
     return True
 
 
-def _read(reader: Reader, unread: tuple[str, ...], dataset: Data, name: str) -> Data:
+def _read(args: TrainingArguments, reader: Reader, unread: tuple[str, ...], dataset: Data, name: str) -> Data:
     if not is_readable(dataset):
         return dataset
-    dataset, refuse = reader(dataset, name).announced(), partial(_refuse_unread, unread, name)
+    findings = Findings.of(args, name)
+    dataset = reader(dataset, findings).dataset
+    refuse(findings.items)
     if isinstance(dataset, IterableDataset):
-        return dataset.filter(refuse, with_indices=True)
-    names = [column for column in dataset.column_names if column in (*TEXT_COLUMNS, *unread)]
-    for index, row in enumerate(undecoded(dataset.select_columns(names).with_format(None))):
-        refuse(row, index)
-    return dataset
+        dataset = dataset.filter(partial(_refuse_unread, unread))
+    else:
+        names = [column for column in dataset.column_names if column in (*TEXT_COLUMNS, *unread, ORIGIN)]
+        for row in undecoded(dataset.select_columns(names).with_format(None)):
+            _refuse_unread(unread, row)
+    dataset = dataset.remove_columns(list(filter(is_internal, column_names(dataset))))
+    return dataset.map(partial(with_system, text=args.system_prompt)) if reader.has_system else dataset
 
 
 def _read_both(
-    reader: Reader, unread: tuple[str, ...], train_dataset: Data, eval_dataset: Datasets
+    args: TrainingArguments, task: Task, unread: tuple[str, ...], train_dataset: Data, eval_dataset: Datasets
 ) -> tuple[Data, Datasets]:
-    read = partial(_read, reader, unread)
+    read = partial(_read, args, Reader.of(task, args), unread)
     return each_dataset(read, train_dataset, "train"), each_dataset(read, eval_dataset, "eval")
 
 
 def read_pairs(args: TrainingArguments, train_dataset: Data, eval_dataset: Datasets) -> tuple[Data, Datasets]:
     """Return both datasets as pairs of text, in trl's format."""
-    return _read_both(Reader.of(Task.DPO, args), MEDIA_COLUMNS, train_dataset, eval_dataset)
+    return _read_both(args, Task.DPO, MEDIA_COLUMNS, train_dataset, eval_dataset)
 
 
 def read_student_prompts(
     args: TrainingArguments, train_dataset: Data, eval_dataset: Datasets
 ) -> tuple[Data, Datasets]:
     """Read prompts, with their images, for distillation."""
-    return _read_both(Reader.of(Task.GRPO, args), ("video", "videos", *_OF_TEMPLATE), train_dataset, eval_dataset)
+    return _read_both(args, Task.GRPO, ("video", "videos", *_OF_TEMPLATE), train_dataset, eval_dataset)
 
 
 def _joined(row: Row) -> Row:
@@ -71,16 +78,15 @@ def _joined(row: Row) -> Row:
     return {"messages": row["prompt"] + row["completion"]}
 
 
-def _read_messages(reader: Reader, dataset: Data, name: str) -> Data:
+def _read_messages(args: TrainingArguments, dataset: Data, name: str) -> Data:
     names = column_names(dataset) if is_readable(dataset) else ["input_ids"]
     if "input_ids" in names or ("prompt" in names and "messages" in names):
         return dataset
-    dataset = _read(reader, _OF_TEMPLATE, dataset, name)
+    dataset = _read(args, replace(Reader.of(Task.SFT, args), joins_text=True), _OF_TEMPLATE, dataset, name)
     is_split = "completion" in column_names(dataset)
     return dataset.map(_joined, remove_columns=["prompt", "completion"]) if is_split else dataset
 
 
 def read_conversations(args: TrainingArguments, dataset: Data, name: str) -> Data:
     """Read `messages` for GKD, whose collator also takes tokens with a `prompt` that is already rendered."""
-    reader = replace(Reader.of(Task.SFT, args), joins_text=True)
-    return each_dataset(partial(_read_messages, reader), dataset, name)
+    return each_dataset(partial(_read_messages, args), dataset, name)

@@ -1,9 +1,10 @@
 """Turn examples into the tokens that the model gets for them at inference, and say which of them are trained."""
 
 import os
+import re
 from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import groupby
+from functools import cached_property, partial
+from itertools import groupby, pairwise
 from operator import attrgetter
 from typing import Any, TypeAlias
 
@@ -25,6 +26,8 @@ ProcessingClass: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin
 _STAND_IN = "\ue000zq\ue001"  # for the text of a turn, to find what the template puts around it
 _KWARGS = attrgetter("kwargs")
 _HEADER_TOKENS = 16
+_WINDOW, _CONTEXT = 4_000_000, 1000  # characters
+_WORD_END = re.compile(r"\S(?= )")
 _EXCHANGE: list[Message] = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _STAND_IN}]
 
 
@@ -33,14 +36,17 @@ class Tokens:
     """
     A text and its `ids`, in which an image or a video is one placeholder.
 
-    For each id, `trained` says whether it is, and `turns` which message it comes from: -1 for the template's own text,
-    such as the header of an answer. `turns` is `None` unless a mask needed it, or it was asked for.
+    For each id, `trained` says whether it is. `given_labels` are the user's own, which may not line up.
     """
 
     text: str
     ids: list[int]
     trained: np.ndarray
-    turns: np.ndarray | None = None
+    given_labels: np.ndarray | None = None
+
+    @property
+    def labels(self) -> np.ndarray:
+        return np.where(self.trained, self.ids, -100) if self.given_labels is None else self.given_labels
 
 
 @dataclass
@@ -80,20 +86,17 @@ class Renderer:
             A template to use in place of its own.
         trains_prompt (`bool`):
             Whether the prompt's tokens are trained too.
-        assistant_only (`bool`):
+        assistant_only (`bool`, *optional*):
             Whether only the assistant's turns are trained, as they are in any conversation with marks.
         beside_media (`bool`):
             Whether other rows may have media, so that a text row must not hold their placeholder token.
-        finds_turns (`bool`):
-            Whether every conversation gets `Tokens.turns`.
     """
 
     processing_class: PreTrainedTokenizerBase | ProcessorMixin
     chat_template: str | None = None
     trains_prompt: bool = False
-    assistant_only: bool = False
+    assistant_only: bool | None = False
     beside_media: bool = False
-    finds_turns: bool = False
     _headers: dict[str, str] = field(default_factory=dict, init=False, repr=False, compare=False)
     _tails: dict[str, list[int]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
@@ -217,11 +220,11 @@ class Renderer:
         return self.text_inputs["input_ids"].size(1) > len(self.tokenizer.encode("a", add_special_tokens=False))
 
     def _closed(self, text: str) -> str:
-        """End a plain answer with EOS, unless it has one or, for a processor, was rendered with the template."""
+        """End a plain answer with EOS, unless it has one or was rendered with the template."""
         eos = self.tokenizer.eos_token
-        if eos is None or (self.is_vlm and text.rstrip().endswith((eos, self.closing.strip() or eos))):
+        if eos is None or text.rstrip().endswith((eos, self.closing.strip() or eos) if self.is_vlm else eos):
             return text
-        return text if text.endswith(eos) else text + eos
+        return text + eos
 
     def _prompt_draft(self, example: Example) -> _Draft:
         if not example.is_chat:
@@ -234,35 +237,71 @@ class Renderer:
             return _Draft(example, example.prompt + self._closed(answer))
         messages, kwargs = example.prompt + answer, example.template_kwargs
         mask = Mask.of(example, messages, self.assistant_only, self.trains_prompt)
-        if mask is None and not self.finds_turns:
-            return _Draft(example, "", messages, kwargs)
+        if mask is None or not hasattr(self.tokenizer, "backend_tokenizer"):
+            return _Draft(example, "", messages, kwargs, mask=mask)
         spans = self.spans(messages, kwargs)
         spans.settle(messages, self.header(kwargs), self.closing)
         return _Draft(example, spans.text, messages, kwargs, spans, mask)
 
+    def _ids_of(self, messages: list[Message], kwargs: dict[str, Any]) -> list[int]:
+        if not self.is_vlm:
+            return self.render(messages, **kwargs, tokenize=True, return_dict=False)
+        text = self.render(messages, **kwargs)
+        return self.tokenizer.encode(text, add_special_tokens=self.adds_special_tokens(text, True))
+
+    def _by_prefixes(self, draft: _Draft, mask: Mask, ids: list[int]) -> np.ndarray:
+        """Where a turn cannot be found otherwise, an answer is what it adds to its prompt's tokens."""
+        trained = np.zeros(len(ids), dtype=bool)
+        for index in np.flatnonzero(mask.trained):
+            prompt = self._ids_of(draft.messages[:index], draft.kwargs | {"add_generation_prompt": True})
+            answered = self._ids_of(draft.messages[: index + 1], draft.kwargs)
+            if ids[: len(prompt)] != prompt or draft.messages[index]["role"] != "assistant":
+                raise ValueError(
+                    f"message {index} is to be trained, but it is not found in what the chat template writes. Use a "
+                    "template with `{% generation %}` blocks or, to train every turn, set `assistant_only_loss=False`."
+                )
+            trained[len(prompt) : len(answered)] = True
+        return trained
+
     def _tokens(self, draft: _Draft, ids: list[int], encoding: Encoding | None) -> Tokens:
         # Such a tokenizer may make other tokens of a conversation than of its text
         if (self._sanitizes or encoding is None) and draft.messages and not self.is_vlm:
-            own = self.render(draft.messages, **draft.kwargs, tokenize=True, return_dict=False)
+            own = self._ids_of(draft.messages, draft.kwargs)
             ids, encoding = own, encoding if own == ids else None
         draft.encoding = encoding
         tokens = Tokens(draft.text, ids, np.ones(len(ids), dtype=bool))
-        if draft.spans is not None and encoding is not None:
+        if draft.spans and draft.mask and encoding is not None and draft.mask.is_found_in(draft.spans):
             offsets = np.array(encoding.offsets, dtype=int).reshape(-1, 2)
-            tokens.turns = draft.spans.of_tokens(offsets, draft.messages)
-            if draft.mask is not None:
-                tokens.trained = draft.mask(draft.spans, tokens.turns, offsets)
+            tokens.trained = draft.mask(draft.spans, draft.spans.of_tokens(offsets, draft.messages), offsets)
         elif draft.mask is not None:
-            raise ValueError("only some of its turns are trained, but the tokenizer cannot say where a token is.")
+            tokens.trained = self._by_prefixes(draft, draft.mask, ids)
         return self._fitted(draft.example, tokens)
+
+    def _in_windows(self, draft: _Draft, adds_special_tokens: bool) -> list[int]:
+        """A tokenizer takes hundreds of bytes for each character. Each window is read after the words before it."""
+        text, encode = draft.text, partial(self.tokenizer.encode, verbose=False)
+        if draft.messages:
+            raise ValueError(f"it has {len(text):,} characters, and a conversation may have {_WINDOW:,}. Shorten it.")
+        spaces = (_WORD_END.search(text, start, start + _CONTEXT) or start for start in range(0, len(text), _WINDOW))
+        _, *cuts = (space if isinstance(space, int) else space.end() for space in spaces)
+        ids = encode(text[: cuts[0]], add_special_tokens=adds_special_tokens)
+        for start, end in pairwise([*cuts, len(text)]):
+            known = len(encode(text[start - _CONTEXT : start], add_special_tokens=False))
+            ids += encode(text[start - _CONTEXT : end], add_special_tokens=False)[known:]
+        return ids
 
     def _tokenize(self, drafts: list[_Draft]) -> list[Tokens]:
         self._write(drafts)
-        groups: dict[bool, list[int]] = {}
+        groups: dict[tuple[bool, int], list[int]] = {}
+        tokens, characters = {}, 0
         for place, draft in enumerate(drafts):
-            groups.setdefault(self.adds_special_tokens(draft.text, draft.example.is_chat), []).append(place)
-        tokens = {}
-        for adds, places in groups.items():
+            adds = self.adds_special_tokens(draft.text, draft.example.is_chat)
+            if len(draft.text) > _WINDOW:
+                tokens[place] = self._tokens(draft, self._in_windows(draft, adds), None)
+            else:
+                characters += len(draft.text)
+                groups.setdefault((adds, characters // _WINDOW), []).append(place)
+        for (adds, _), places in groups.items():
             texts = [drafts[place].text for place in places]
             output = self.tokenizer(texts, add_special_tokens=adds, return_attention_mask=False, verbose=False)
             encodings = output.encodings or [None] * len(texts)
@@ -278,8 +317,7 @@ class Renderer:
             pieces[index] = sum(self.tokenizer([word[:1], word[1:]], add_special_tokens=False)["input_ids"], [])
         ids = [token for piece in pieces for token in piece]
         counts = [len(piece) for piece in pieces]
-        turns = None if tokens.turns is None else tokens.turns.repeat(counts)
-        return Tokens(tokens.text, ids, tokens.trained.repeat(counts), turns)
+        return Tokens(tokens.text, ids, tokens.trained.repeat(counts))
 
     def _fitted(self, example: Example, tokens: Tokens) -> Tokens:
         if not example.media:

@@ -1,218 +1,173 @@
-"""Render a dataset's rows once, keep their tokens if asked, and say which would teach nothing."""
+"""Render a dataset's rows once, keep their tokens if asked, and give each its verdict. All of that is cached."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
-from datasets import Dataset, IterableDataset
+from datasets import IterableDataset, Value
 from jinja2 import TemplateError
 
-from ..data.bad_rows import BadRows
-from ..data.example import COLUMNS, Example
-from ..data.layouts.storage import Data, map_rows, rows_of
+from ..common.codes import BAD, Fault
+from ..common.findings import Findings
+from ..common.origins import Origin, cause_of
+from ..data.layouts.storage import Data, map_rows, rows_of, with_columns, without
 from ..data.media.lengths import ImageLengths
 from ..data.media.loading import image_size
-from ..data.media.rows import Row, has_media
-from ..data.media.scanning import ROW_INDEX, naming_row, undecoded, with_columns
+from ..data.media.rows import Row
+from ..data.media.scanning import undecoded
 from ..data.task import Task
-from .collate import needed_length, process
-from .render import Encoded, Renderer, Tokens
-from .verdicts import BAD, DROPPED, VERDICT, Verdict, screened, verdict_of
+from ..data.verdicts import VERDICT, bad, faults_of, is_dropped, mapped, sifted, verdict
+from .collate import process
+from .encoder import Encoder
+from .fitting import LENGTHS, PIECE, Fitting
+from .render import Encoded
 
 
-def _from_tokens(row: Row) -> Encoded:
-    prompt, sequences = list(row.get("prompt_ids", ())), []
-    for name in ("chosen", "rejected"):
-        ids = list(row[f"{name}_ids"])
-        trained = [0] * len(prompt) + list(row.get(f"{name}_mask", [1] * len(ids)))
-        sequences.append(Tokens("", prompt + ids, np.array(trained, dtype=bool)))
-    return Encoded(Example("", []), sequences, len(prompt))
+_TYPES = {VERDICT: pa.string(), PIECE: pa.int64(), LENGTHS: pa.list_(pa.int64())}
+_STREAMED: dict[str, object] = {VERDICT: Value("string")}
 
 
-def encode_rows(rows: list[Row], renderer: Renderer, task: Task, text_field: str = "text") -> list[Encoded]:
-    """Encode rows in trl's own format. A pair without media may be tokenized already."""
-    is_given = [task.answers == 2 and "chosen_ids" in row and not has_media(row) for row in rows]
-    texts = [row for row, given in zip(rows, is_given, strict=True) if not given]
-    examples = [Example.from_row(row, renderer.processing_class, task, text_field) for row in texts]
-    if task is Task.REWARD:  # it reads a sequence as a whole
-        examples = [example.without_prompt() for example in examples]
-    encoded = iter(renderer.encode(examples) if task.answers else renderer.prompts(examples))
-    return [_from_tokens(row) if given else next(encoded) for row, given in zip(rows, is_given, strict=True)]
+class Rules(Protocol):
+    """The label check, as far as it needs no collator."""
 
+    def fingerprint(self) -> object: ...
 
-def _token_column(name: str, rows: list[Any]) -> pa.Array:
-    kind = np.int8 if name.endswith("_mask") else np.int32
-    return pa.array([row.astype(kind, copy=False) for row in rows])
+    def __call__(self, row: Row, parts: list[Encoded]) -> Iterable[Fault]: ...
 
 
 @dataclass
 class Screen:
     """
     Args:
-        task (`Task`), renderer (`Renderer`), text_field (`str`):
-            How a row is encoded.
-        limit (`int`, *optional*):
-            The length at which the end of a sequence is cut off, or past which a reward model's row is dropped.
-        name (`str`):
-            The name of the dataset.
         columns (`tuple[str, ...]`):
-            Those of `task.tokens` that are to be written.
+            Those of the task's tokens that are to be written.
         is_lenient (`bool`):
             Whether a row that cannot be encoded is kept, because the user's collator may know better.
-        bad_rows (`BadRows`):
-            What becomes of it otherwise. To skip such rows, their images and videos are decoded in full beforehand.
+        decodes (`bool`):
+            Whether images are decoded in full, so that a damaged one is found ahead.
     """
 
-    task: Task
-    renderer: Renderer
-    text_field: str
-    limit: int | None
-    name: str
+    encoder: Encoder
+    fitting: Fitting
+    rules: Rules | None = None
     columns: tuple[str, ...] = ()
     is_lenient: bool = False
-    bad_rows: BadRows = BadRows()
+    decodes: bool = False
 
     @cached_property
     def _image_lengths(self) -> ImageLengths:
-        return ImageLengths(self.renderer.processing_class)
+        return ImageLengths(self.encoder.renderer.processing_class)
 
     def media_length(self, encoded: Encoded) -> int:
         """The number of tokens that a row gains when the processor expands its placeholders."""
-        media, length = encoded.example.media, len(encoded.sequences[0].ids)
-        if (media.videos and self.task.answers) or (media and self.bad_rows.skips):
-            inputs, _ = process(self.renderer, [encoded], [media.decode(self.renderer.processing_class)])
+        media, length, renderer = encoded.example.media, len(encoded.sequences[0].ids), self.encoder.renderer
+        if (media.videos and self.encoder.task.answers) or (media and self.decodes):
+            inputs, _ = process(renderer, [encoded], [media.decode(renderer.processing_class)])
             return len(inputs[0]["input_ids"]) - length
-        sizes = [image_size(source) for source in media.images]
-        if self.limit is None or not hasattr(self.renderer.processing_class, "image_token"):
+        sizes, limit = list(map(image_size, media.images)), self.fitting.cut_at or self.fitting.positions
+        if limit is None or not hasattr(renderer.processing_class, "image_token"):
             return 0
-        return sum(self._image_lengths(size, (self.limit - length) // len(sizes)) for size in sizes)
+        return sum(self._image_lengths(size, (limit - length) // len(sizes)) for size in sizes)
 
-    def too_long(self, encoded: Encoded, gained: int) -> str | None:
-        if self.limit is None:
-            return None
-        if self.task is Task.REWARD:
-            length = max(len(sequence.ids) for sequence in encoded.sequences)
-            reason = f"has {length:,} tokens, and a reward model reads whole rows of up to max_length={self.limit}."
-            return (
-                f"{reason} Raise `max_length`, set it to `None`, or shorten the rows." if length > self.limit else None
-            )
-        length, first = encoded.prompt_length + gained, encoded.sequences[0]
-        if self.task is Task.SFT:
-            length = needed_length(first.ids, first.trained, self.renderer.media_ids) - 1 + gained
-        if length < self.limit:
-            return None
-        media = f" (about {gained:,} from its images or videos)" if gained else ""
-        remedy = "lower the image size or the number of frames" if gained else "shorten the prompts"
-        return (
-            f"has {length:,} prompt tokens{media}, so max_length={self.limit} leaves no completion. Raise "
-            f"`max_length`, set it to `None`, or {remedy}."
-        )
+    def fitted(self, parts: list[Encoded]) -> tuple[list[Encoded], list[Fault]]:
+        """Return those of a row's sequences that `max_length` leaves something of, and what it does to the row."""
+        kept, drops, faults = [], [], list[Fault]()
+        for encoded in parts:
+            gained = self.media_length(encoded)
+            if drop := self.fitting.drop(self.encoder.renderer, encoded, gained):
+                drops.append(drop)
+            else:
+                kept.append(encoded)
+                faults += self.fitting.faults(encoded, gained)
+        if kept and drops:
+            return kept, [Fault("truncated", f"for {len(drops):,} of its answers, {drops[0].cause}"), *faults]
+        return (kept, faults) if kept else (parts, drops[:1])
 
-    def verdict(self, encoded: Encoded) -> Verdict:
-        example, first, gained = encoded.example, encoded.sequences[0], self.media_length(encoded)
-        if reason := self.too_long(encoded, gained):
-            return {DROPPED: reason}
-        verdict = {}
-        kept = slice(None if self.limit is None else self.limit - gained)
-        if self.task.answers == 2 and first.ids[kept] == encoded.sequences[1].ids[kept]:
-            verdict["identical"] = ""
-        if self.task is Task.DPO and example.is_chat and first.turns is None:
-            if any(turn["role"] != "assistant" for answer in example.answers for turn in answer):
-                verdict["others"] = ""
-        if self.renderer.beside_media and not example.media:
-            tags = ["<image>", "<video>", *self.renderer.tokenizer.convert_ids_to_tokens(self.renderer.media_ids)]
-            if any(tag in first.text for tag in tags):
-                verdict["tag"] = ""
-        if encoded.lost_prompt:
-            verdict["prompt"] = repr(self.renderer.tokenizer.decode(encoded.lost_prompt))
-        return verdict
+    def _labels(self, parts: list[Encoded], kept: slice) -> dict[str, Any]:
+        sequences = [encoded.sequences[0] for encoded in parts]
+        ids = [np.array(sequence.ids, dtype=int)[kept] for sequence in sequences]
+        labels = np.concatenate([sequence.labels[kept] for sequence in sequences])
+        lengths = list(map(len, ids)) if len(ids) > 1 else None
+        return {"input_ids": np.concatenate(ids), "labels": labels, LENGTHS: lengths}
 
-    def tokens(self, encoded: Encoded) -> list[np.ndarray]:
-        """The values of `columns`."""
-        ids = [np.array(sequence.ids, dtype=np.int32) for sequence in encoded.sequences]
-        if self.task is Task.SFT:
-            return [ids[0], np.where(encoded.sequences[0].trained, ids[0], -100)]
-        if self.task is Task.REWARD:
-            return ids
-        start = encoded.prompt_length
-        masks = [sequence.trained[start:].astype(np.int8) for sequence in encoded.sequences]
-        if "chosen_mask" not in self.columns and not all(mask.all() for mask in masks):
-            raise ValueError(
-                "an answer has a turn that is not to be scored. Use the default collator, which skips it."
-            )
-        return [ids[0][:start], *(item[start:] for item in ids), *masks]
+    def _answers(self, encoded: Encoded) -> dict[str, Any]:
+        values = [np.array(sequence.ids, dtype=int) for sequence in encoded.sequences]
+        if self.encoder.task is not Task.REWARD:
+            start = encoded.prompt_length
+            masks = [sequence.trained[start:].astype(np.int8) for sequence in encoded.sequences]
+            if "chosen_mask" not in self.columns and not all(mask.all() for mask in masks):
+                raise ValueError(
+                    "an answer has a turn that is not to be scored. Use DPO's default collator, which skips it, or score "
+                    "every turn, with `assistant_only_loss=False` and no marks."
+                )
+            values = [values[0][:start], *(ids[start:] for ids in values), *masks]
+        return dict(zip(self.columns, values, strict=False))
 
-    def _results(self, rows: list[Row]) -> Iterator[dict[str, np.ndarray | str | None]]:
-        for encoded in encode_rows(rows, self.renderer, self.task, self.text_field):
-            verdict = self.verdict(encoded)
-            tokens = dict(zip(self.columns, self.tokens(encoded), strict=False)) if self.columns else {}
-            yield {**tokens, VERDICT: json.dumps(verdict) if verdict else None}
+    def _result(self, row: Row, parts: list[Encoded]) -> dict[str, Any]:
+        piece = self.fitting.piece(row, parts[0]) if self.columns else None
+        kept, faults = (parts, []) if piece else self.fitted(parts)
+        is_whole = piece is not None or is_dropped(faults)
+        faults += self.rules(row, parts) if self.rules is not None and not is_dropped(faults) else ()
+        result: dict[str, Any] = {VERDICT: verdict(faults), PIECE: piece}
+        if self.columns and self.encoder.task is Task.SFT:
+            return result | self._labels(kept, slice(None) if is_whole else self.fitting.kept)
+        return result | (self._answers(parts[0]) if self.columns else {})
 
-    def _one(self, row: Row, index: int) -> dict[str, np.ndarray | str | None]:
+    def _results(self, rows: list[Row]) -> Iterator[dict[str, Any]]:
+        """The tokens of an earlier preparation are left out."""
+        stale = () if self.encoder.reads_labels else self.columns
+        rows = [{name: value for name, value in row.items() if name not in stale} for row in rows]
+        return map(self._result, rows, self.encoder(rows))
+
+    def _one(self, row: Row) -> dict[str, Any]:
         try:
-            with naming_row(row.get(ROW_INDEX, index), self.name):
-                return next(self._results([self._unstale(row)]))
-        except ValueError as error:
-            if self.is_lenient:
-                return {VERDICT: None}
-            return dict.fromkeys(self.columns, np.zeros(0, dtype=np.int8)) | {VERDICT: json.dumps({BAD: str(error)})}
+            return next(self._results([row]))
+        except (ValueError, TemplateError) as error:
+            blank = {name: np.zeros(0, dtype=int) for name in self.columns if name not in _TYPES}
+            return blank | {VERDICT: None if self.is_lenient else bad(cause_of(error))}
 
-    def _unstale(self, row: Row) -> Row:
-        """Leave out the tokens of an earlier preparation."""
-        return {key: value for key, value in row.items() if key not in self.columns}
+    def _of_stream(self, row: Row) -> Row:
+        result = self._one(row)
+        values = {name: result.get(name) for name in self.columns}
+        lists = {name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in values.items()}
+        return lists | {VERDICT: result[VERDICT]}
 
-    def _of_stream(self, row: Row, index: int) -> Row:
-        result = self._one(row, index)
-        return {key: value.tolist() if isinstance(value, np.ndarray) else value for key, value in result.items()}
+    def _column(self, name: str, results: list[dict[str, Any]]) -> pa.Array:
+        if name in _TYPES:
+            return pa.array([result.get(name) for result in results], _TYPES[name])
+        kind = np.int8 if name.endswith("_mask") else np.int64 if self.encoder.reads_labels else np.int32
+        return pa.array([result[name].astype(kind, copy=False) for result in results])
 
     def _of_batch(self, batch: Row, indices: list[int]) -> pa.Table:
         rows = list(rows_of(batch))
         try:
             results = list(self._results(rows))
         except (ValueError, TemplateError):  # one by one, to name the row
-            results = list(map(self._one, rows, indices))
-            verdicts = list(map(verdict_of, results))
-            if indices[0] == 0 and all(BAD in verdict for verdict in verdicts):  # the rest would tell nothing new
-                raise ValueError(verdicts[0][BAD]) from None
-        columns = {name: _token_column(name, [result[name] for result in results]) for name in self.columns}
-        return pa.table(columns | {VERDICT: pa.array([result[VERDICT] for result in results], pa.string())})
+            results = list(map(self._one, rows))
+            faults = [fault for result in results for fault in faults_of(result) if fault.code == BAD]
+            if indices[0] == 0 and len(faults) == len(rows):  # the rest would tell nothing new
+                raise ValueError(f"{Origin.of(rows[0])}: {faults[0].cause}") from None
+        return pa.table({name: self._column(name, results) for name in (*self.columns, VERDICT)})
 
-    def judged(self, dataset: Dataset | IterableDataset, num_proc: int | None) -> Dataset | IterableDataset:
-        """Add `columns` and `VERDICT`."""
+    def judged(self, dataset: Data, name: str, num_proc: int | None) -> Data:
+        """Add `columns` and `VERDICT` to rows that have their origins."""
         if isinstance(dataset, IterableDataset):
-            return dataset.map(self._of_stream, with_indices=True)
-        dataset = dataset.remove_columns([name for name in self.columns if name in dataset.column_names])
-        names = [
-            name for name in dataset.column_names if name in (*COLUMNS, *self.task.tokens, self.text_field, ROW_INDEX)
-        ]
-        text = undecoded(dataset.select_columns(names).with_format(None))
-        options = {"batched": True, "with_indices": True, "remove_columns": names, "num_proc": num_proc}
-        if self.renderer.beside_media or (
-            self.renderer.is_vlm and not self.task.answers
-        ):  # rows may hold their images, or name files that have changed
-            options |= {"batch_size": 8, "load_from_cache_file": False}
-        label = f"{'Tokenizing' if self.columns else 'Checking'} {self.name} dataset"
-        key = (
-            type(self),
-            self.task,
-            self.renderer.fingerprint(),
-            self.text_field,
-            self.limit,
-            self.columns,
-            self.bad_rows.skips,
-        )
-        added = map_rows(text, self._of_batch, key, desc=label, **{"batch_size": 256} | options)
-        return with_columns(dataset, added)
+            return dataset.map(self._of_stream) if self.columns else mapped(dataset, self._of_stream, _STREAMED)
+        rows, renderer = undecoded(dataset.with_format(None)), self.encoder.renderer
+        options: dict[str, Any] = {"batched": True, "batch_size": 256, "with_indices": True, "num_proc": num_proc}
+        if renderer.beside_media or (renderer.is_vlm and not self.encoder.task.answers):
+            options |= {"batch_size": 8, "load_from_cache_file": False}  # rows may name files that have changed
+        rules = self.rules and self.rules.fingerprint()
+        key = self.encoder.fingerprint(), self.fitting, rules, self.columns, self.is_lenient, self.decodes
+        label = f"{'Tokenizing' if self.columns else 'Checking'} {name} dataset"
+        added = map_rows(rows, self._of_batch, key, desc=label, remove_columns=rows.column_names, **options)
+        return with_columns(without(dataset, *self.columns), added)
 
 
-def screened_prompts(dataset: Dataset | IterableDataset, renderer: Renderer, name: str, bad_rows: BadRows) -> Data:
-    """Refuse or skip the prompts that cannot be rendered. A stream's are only looked at if they are to be skipped."""
-    if isinstance(dataset, IterableDataset) and not bad_rows.skips:
-        return dataset
-    screen = Screen(Task.GRPO, renderer, "text", None, name, bad_rows=bad_rows)
-    result = screened(screen.judged(dataset, None), name, bad_rows)
-    return dataset if isinstance(dataset, Dataset) and len(result) == len(dataset) else result
+def screened_prompts(dataset: Data, encoder: Encoder, rules: Rules | None, findings: Findings) -> Data:
+    """Check some prompts, and leave out those that are to be skipped."""
+    screen = Screen(encoder, Fitting(encoder.task), rules, decodes=findings.skips)
+    return sifted(screen.judged(dataset, findings.name, None), findings)

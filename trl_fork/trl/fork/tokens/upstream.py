@@ -5,12 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from datasets import Dataset
-
 from trl.trainer.utils import global_then_local_main_first
 
-from ..data.layouts.storage import Data
-from .truncation import Truncation
+from ..data.layouts.known import USUAL_CHATS
+from ..data.layouts.storage import Data, column_names, without
 
 
 @dataclass(frozen=True)
@@ -35,17 +33,18 @@ class UpstreamPreparation:
         changes = {name: value for name, value in changes.items() if name in self.arguments}
         return self.method(**self.arguments | changes | {"dataset": dataset, "args": args})
 
-    def tokenize(self, dataset: Data) -> Data:
-        """Format and tokenize the rows, but leave them whole and in their order."""
-        return self._call(dataset, {"max_length": None, "shuffle_dataset": False}, packing=False)
+    def formatted(self, dataset: Data, text_field: str, keeps_others: bool) -> Data:
+        """Write what `formatting_func` makes of each row in place of the row or, if it `keeps_others`, of its conversation."""
+        function = self.arguments["formatting_func"]
+        replaced = {"prompt", "completion", *USUAL_CHATS} if keeps_others else set(column_names(dataset))
+        with global_then_local_main_first():
+            dataset = dataset.map(lambda row: {text_field: function(row)})
+        return without(dataset, *replaced - {text_field})
 
-    def finish(self, dataset: Data, truncation: Truncation | None = None) -> Data:
-        """Do what follows tokenizing: cut, pack and shuffle the rows."""
-        if isinstance(dataset, Dataset) and len(dataset) == 0:  # the label check says that no row is left
-            return dataset
-        if truncation is not None and not self.is_packed:
-            with global_then_local_main_first():
-                cut = truncation.cut_in_arrow(dataset)
-            if cut is not None:
-                return self._call(cut, {"max_length": None}, formatting_func=None)
-        return self._call(dataset, {}, formatting_func=None)
+    def tokenize(self, dataset: Data) -> Data:
+        """Give the rows their tokens or labels, but leave them whole and in their order."""
+        return self._call(dataset, {"max_length": None, "shuffle_dataset": False}, packing=False, formatting_func=None)
+
+    def finish(self, dataset: Data, max_length: int | None) -> Data:
+        """Do what follows tokenizing: pack and shuffle the rows, or pair them for KTO's KL term."""
+        return self._call(dataset, {"max_length": max_length}, formatting_func=None)

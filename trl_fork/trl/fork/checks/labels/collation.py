@@ -1,15 +1,15 @@
 """Run the trainer's collator, and cut its batch back into one sequence for each row."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...data.media.rows import Row
 from ...data.task import Task
-from ...tokens.verdicts import VERDICT
-from .subject import Subject
+from ...data.verdicts import VERDICT
 
 
 class Sequence(NamedTuple):
@@ -34,7 +34,11 @@ class Sequence(NamedTuple):
     has_pixels: bool = False
 
 
-def _sequence(ids: np.ndarray, labels: np.ndarray, mask: np.ndarray | None = None) -> Sequence:
+def sequence_of(ids: np.ndarray, labels: np.ndarray, mask: np.ndarray | None = None) -> Sequence:
+    if len(labels) != len(ids):
+        return Sequence(
+            ids, np.full_like(ids, -100), problem=f"there are {len(labels):,} labels for {len(ids):,} tokens"
+        )
     trained_padding = 0
     if mask is not None and not mask.all():
         trained_padding = int(np.count_nonzero(labels[~mask] != -100))
@@ -46,7 +50,7 @@ def _sequence(ids: np.ndarray, labels: np.ndarray, mask: np.ndarray | None = Non
 def _split_batch(batch: Mapping[str, Any], task: Task) -> list[Sequence]:
     ids = np.asarray(batch["input_ids"])
     if task is not Task.SFT:  # a reward model reads every token
-        scored = np.asarray(batch["completion_mask" if task is Task.DPO else "attention_mask"])
+        scored = np.asarray(batch["attention_mask" if task is Task.REWARD else "completion_mask"])
         labels = np.where(scored != 0, ids, -100)
     elif "shift_labels" in batch:
         labels = np.roll(np.asarray(batch["shift_labels"]), 1, axis=1)
@@ -57,12 +61,12 @@ def _split_batch(batch: Mapping[str, Any], task: Task) -> list[Sequence]:
         problem = f"the collator returns labels of shape {labels.shape} for input_ids of shape {ids.shape}"
         return [Sequence(row, np.full_like(row, -100), problem=problem) for row in ids]
     if mask is not None and mask.shape == ids.shape:
-        return [_sequence(*row) for row in zip(ids, labels, mask, strict=True)]
+        return [sequence_of(*row) for row in zip(ids, labels, mask, strict=True)]
     if "position_ids" not in batch:
-        return [_sequence(*row) for row in zip(ids, labels, strict=True)]
+        return [sequence_of(*row) for row in zip(ids, labels, strict=True)]
     starts = np.flatnonzero(np.asarray(batch["position_ids"]).reshape(-1)[: ids.size] == 0)[1:]
     return [
-        _sequence(*row) for row in zip(np.split(ids.ravel(), starts), np.split(labels.ravel(), starts), strict=True)
+        sequence_of(*row) for row in zip(np.split(ids.ravel(), starts), np.split(labels.ravel(), starts), strict=True)
     ]
 
 
@@ -79,57 +83,48 @@ def _in_row_order(sequences: list[Sequence], rows: list[Row]) -> list[Sequence]:
         return sequences
 
 
-def sequences_of(batch: Mapping[str, Any], rows: list[Row], subject: Subject) -> list[Sequence]:
-    """Return all the sequences of the batch that the collator made of `rows`."""
-    has_pixels = any(word in key for key in batch for word in ("pixel", "image", "video", "patches", "embeds"))
-    sequences = [sequence._replace(has_pixels=has_pixels) for sequence in _split_batch(batch, subject.task)]
-    if not subject.is_builtin:
-        return _in_row_order(sequences, rows) if len(sequences) == len(rows) else sequences
-    if "attention_mask" in batch:
-        return sequences
-    # Without an attention mask, the padding of each row of the batch is a sequence of its own
-    lengths = iter([length for row in rows for length in row.get("seq_lengths", [len(row["input_ids"])])])
-    result, length = [], next(lengths, None)
-    for sequence in sequences:
-        if len(sequence.ids) == length and (sequence.ids != subject.collator.pad_token_id).any():
-            result.append(sequence)
-            length = next(lengths, None)
-    return result
-
-
 def _with_arrays(row: Row) -> dict[str, Any]:
     """torch makes a tensor of an array several times faster than of a list."""
     return {**row, **{key: np.asarray(row[key]) for key in ("input_ids", "labels") if isinstance(row.get(key), list)}}
 
 
-def _collated_columns(row: dict[str, Any], subject: Subject) -> dict[str, Any]:
-    return {key: row[key] for key in subject.columns or row if key in row and key != VERDICT}
+@dataclass
+class Collator:
+    """A trainer's collator, whether it `is_builtin` and so keeps no state, and the `columns` that it gets if not all."""
 
+    task: Task
+    function: Callable[[list[Any]], Mapping[str, Any]]
+    is_builtin: bool
+    columns: list[str] | None = None
 
-def collate(subject: Subject, rows: list[Row]) -> list[Sequence]:
-    """Return all the sequences that the collator makes of `rows`, which are not modified."""
-    rows = [_collated_columns(row, subject) if isinstance(row, dict) else row for row in rows]
-    given = list(map(_with_arrays, rows)) if subject.is_builtin else copy.deepcopy(rows)
-    return sequences_of(subject.collator(given), rows, subject)
+    def sequences_of(self, batch: Mapping[str, Any], rows: list[Row]) -> list[Sequence]:
+        has_pixels = any(word in key for key in batch for word in ("pixel", "image", "video", "patches", "embeds"))
+        sequences = [sequence._replace(has_pixels=has_pixels) for sequence in _split_batch(batch, self.task)]
+        if not self.is_builtin:
+            return _in_row_order(sequences, rows) if len(sequences) == len(rows) else sequences
+        if "attention_mask" in batch:
+            return sequences
+        # Without an attention mask, the padding of each row of the batch is a sequence of its own
+        return [sequence for sequence in sequences if (sequence.labels != -100).any()]
 
+    def __call__(self, rows: list[Row]) -> list[Sequence]:
+        """Return all the sequences that the collator makes of `rows`, which are not modified."""
+        rows = [
+            {name: row[name] for name in self.columns or row if name in row and name != VERDICT}
+            if isinstance(row, dict)
+            else row
+            for row in rows
+        ]
+        given = list(map(_with_arrays, rows)) if self.is_builtin else copy.deepcopy(rows)
+        return self.sequences_of(self.function(given), rows)
 
-def by_row(sequences: list[Sequence], count: int, subject: Subject) -> list[list[Sequence]] | None:
-    """Give each of `count` rows its sequences, if they can be told apart."""
-    if len(sequences) != count * len(subject.answers):
-        return None
-    return [sequences[row::count] for row in range(count)]
+    def by_row(self, sequences: list[Sequence], count: int) -> list[list[Sequence]] | None:
+        """Give each of `count` rows its sequences, if they can be told apart."""
+        return [sequences[row::count] for row in range(count)] if len(sequences) == count * self.task.answers else None
 
-
-def collate_each(subject: Subject, rows: list[Row]) -> list[list[Sequence]]:
-    """Return each row's sequences: from one batch if the rows can be told apart in it, else one by one."""
-    if subject.trains_each_turn:
-        return [collate(subject, [row]) for row in rows]
-    sequences = collate(subject, rows)
-    if (result := by_row(sequences, len(rows), subject)) is not None:
-        return result
-    if len(rows) > 1:
-        return [collate_each(subject, [row])[0] for row in rows]
-    empty = Sequence(np.zeros(0, int), np.zeros(0, int))
-    ids, labels, padding, problems, pixels = zip(empty, *sequences, strict=True)
-    joined = Sequence(np.concatenate(ids), np.concatenate(labels), sum(padding), problems[-1], pixels[-1])
-    return [[joined] * len(subject.answers)]
+    def each(self, rows: list[Row]) -> list[list[Sequence]]:
+        """Return each row's sequences: from one batch if the rows can be told apart in it, else one by one."""
+        sequences = self(rows)
+        if len(rows) == 1:
+            return [sequences]
+        return self.by_row(sequences, len(rows)) or [self([row]) for row in rows]

@@ -74,17 +74,17 @@ def _squeezed(text: str) -> str:
 
 
 class TokenText:
-    """The text of some tokens, to search in."""
+    """The text of some tokens, to search in. It is decoded unless it is `known`."""
 
-    def __init__(self, ids: Ids, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.ids, self.tokenizer = ids, tokenizer
+    def __init__(self, ids: Ids, tokenizer: PreTrainedTokenizerBase, known: str = "") -> None:
+        self.ids, self.tokenizer, self.known = ids, tokenizer, known
 
     def _decode(self, ids: Ids) -> str:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
     @cached_property
     def text(self) -> str:
-        return self._decode(self.ids)
+        return self.known or self._decode(self.ids)
 
     @cached_property
     def _squeezed(self) -> str:

@@ -5,9 +5,9 @@ from contextlib import suppress
 
 from jinja2 import TemplateError
 
+from ...common.codes import Fault
 from ...data.layouts.turns import Message, text_of
 from ...tokens.render import Renderer
-from .codes import Fault
 
 
 _CHAT: list[Message] = [{"role": role, "content": "?"} for role in ("user", "assistant", "user", "assistant")]
@@ -35,5 +35,5 @@ def markers_in(messages: list[Message], markers: list[str], renderer: Renderer) 
             text = text.rstrip().removesuffix(renderer.tokenizer.eos_token or "")
         for marker in (marker for marker in markers if marker in text):
             remedy = "Remove it or, if it is meant as text, set the tokenizer's `sanitize_control_tokens`."
-            yield Fault("marker_in_text", f"message {index} has {marker}. {remedy}", text=text)
+            yield Fault("marker_in_text", f"message {index} has {marker}. {remedy}", text)
             return

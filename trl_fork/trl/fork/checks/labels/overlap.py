@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from datasets import Dataset
 from transformers import TrainingArguments
 
+from ...common.codes import Fault
+from ...common.findings import Findings
 from ...data.example import COLUMNS, digest
 from ...data.layouts.reader import text_field_of
 from ...data.layouts.storage import Data, is_readable, rows_of
-from ...data.media.scanning import ROW_INDEX, undecoded
-from .codes import Fault
-from .report import Finding
+from ...data.media.scanning import undecoded
+from ...data.verdicts import origins_at
 
 
 _TOKENS = ("input_ids", "prompt_ids", "chosen_ids", "rejected_ids")
@@ -25,23 +26,20 @@ def _digests(dataset: Dataset, names: list[str], deadline: float) -> Iterator[by
             return
 
 
-def overlap(train: Data, held: Data, name: str, args: TrainingArguments, seconds: float = math.inf) -> Finding | None:
+def find_overlap(
+    train: Data, held: Data, findings: Findings, args: TrainingArguments, seconds: float = math.inf
+) -> None:
     """Streams are not read, and of a large train set only as much as `seconds` allow."""
     if not all(isinstance(dataset, Dataset) and is_readable(dataset) for dataset in (train, held)):
-        return None
+        return
     shared = [column for column in train.column_names if column in held.column_names]
     names = [column for column in shared if column in (*COLUMNS, text_field_of(args))]
     names = names or [column for column in shared if column in _TOKENS]
     if not names:
-        return None
+        return
     deadline = time.monotonic() + seconds
     keys = list(_digests(held, names, deadline - seconds / 2 if seconds < math.inf else deadline))
     repeated = set(keys).intersection(_digests(train, names, deadline))
-    numbers = held.with_format(None)[ROW_INDEX][:] if ROW_INDEX in held.column_names else range(len(held))
-    rows = sorted({number for number, key in zip(numbers, keys, strict=False) if key in repeated})
-    if not rows:
-        return None
     cause = "all is the same as in a row of the train dataset. Remove such rows from one, or use --test_split_size."
-    finding = Finding.of(Fault("eval_in_train", cause), rows[0], name, args)
-    finding.rows = rows
-    return finding
+    for origin in origins_at(held, [place for place, key in enumerate(keys) if key in repeated], findings.name):
+        findings.add(Fault("eval_in_train", cause), origin)

@@ -1,8 +1,7 @@
-"""Pair each row that the user passed with what the collator gets of it."""
+"""Choose the rows that a report reads."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import islice
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,23 +9,12 @@ from datasets import Dataset
 
 from ...data.layouts.storage import Data, rows_of
 from ...data.media.rows import MEDIA_COLUMNS, Row
-from ...data.media.scanning import first_media_row, undecoded
-from ...data.task import Task
-from ...tokens.prepared import Prepared
-from .subject import Subject
+from ...data.media.scanning import first_media_row
 
 
 STREAM_ROWS = 10_000
 IMAGE_ROWS = 200
 _CHUNK = 256
-
-
-class CheckedRow(NamedTuple):
-    """`whole` is the row before truncation, and `final` what the collator gets: `None` if it is dropped."""
-
-    number: int
-    whole: Row
-    final: Any  # a `Row`, or whatever else the user's own collator reads
 
 
 def is_stream(dataset: Data) -> bool:
@@ -48,50 +36,28 @@ def read(dataset: Data, indices: np.ndarray | None = None) -> Iterator[Row]:
         yield from rows_of(columns)
 
 
-def whole_ids(row: object, task: Task) -> list[list[int]] | None:
-    """The tokens of each of a row's sequences, if it has them."""
-    if not isinstance(row, Mapping):
-        return None
-    if task is Task.SFT:
-        return [row["input_ids"]] if "input_ids" in row else None
-    if "chosen_ids" not in row:
-        return None
-    prompt = list(row["prompt_ids"]) if task is Task.DPO else []
-    return [prompt + list(row[key]) for key in ("chosen_ids", "rejected_ids")]
-
-
 class RowSelection:
-    """The rows of one scan, in the user's order, and notes on what the scan covers."""
+    """The rows of one report with their places, in the user's order, and notes on what it covers."""
 
-    def __init__(self, prepared: Prepared, subject: Subject, max_rows: int | None) -> None:
-        self.prepared, self.subject = prepared, subject
+    def __init__(self, dataset: Data, max_rows: int | None) -> None:
+        self.dataset, self.partial = dataset, False
         self.notes: list[str] = []
-        self.partial = False
-        self.source = undecoded(prepared.whole) if subject.is_builtin else prepared.whole
         self.indices = None
-        if is_stream(self.source):
+        if is_stream(dataset):
             self.total = max_rows or STREAM_ROWS
             return
-        size = len(self.source)
-        self.total = min(size, max_rows or (IMAGE_ROWS if self._has_images() else size))
+        size = len(dataset)
+        self.total = min(size, max_rows or (size if first_media_row(dataset) is None else IMAGE_ROWS))
         self.indices = np.linspace(0, size - 1, self.total).round().astype(int)
         if self.total < size:
-            self._note_partial(f"a sample of {self.total:,} of the {size:,} rows, evenly spaced, was read.")
-
-    def _has_images(self) -> bool:
-        first = next(read(undecoded(self.source), np.arange(min(len(self.source), 1))), None)
-        if not isinstance(first, dict) or whole_ids(first, self.subject.task) is not None:
-            return False
-        return any(column in first for column in MEDIA_COLUMNS) or first_media_row(self.source) is not None
+            self._note_partial(f"the figures are of a sample of {self.total:,} of the {size:,} rows, evenly spaced.")
 
     def _note_partial(self, text: str) -> None:
         self.partial = True
         self.notes.append(f"Partial scan: {text} Set `check_labels_max_rows` to read more.")
 
-    def __iter__(self) -> Iterator[CheckedRow]:
-        rows = read(self.source, self.indices)
-        numbers = range(self.total) if self.indices is None else map(int, self.indices)
-        for number, row in zip(numbers, rows, strict=False):
-            yield CheckedRow(number, row, self.prepared.final_row(row))
+    def __iter__(self) -> Iterator[tuple[int, Row]]:
+        rows = read(self.dataset, self.indices)
+        yield from zip(range(self.total) if self.indices is None else self.indices.tolist(), rows, strict=False)
         if self.indices is None and any(True for _ in islice(rows, 1)):
             self._note_partial(f"only the first {self.total:,} rows of the stream were read.")

@@ -8,7 +8,7 @@ from statistics import fmean, median
 
 from transformers import TrainingArguments
 
-from ..labels.codes import Fault
+from ...common.codes import Fault
 
 
 WINDOW = 5  # rollouts

@@ -5,12 +5,10 @@ from collections.abc import Iterator
 
 from accelerate.utils import is_peft_model
 from torch import nn
-from transformers import PreTrainedModel, TrainingArguments
+from transformers import TrainingArguments
 
-from ..labels.codes import Fault
-
-
-_LORA_RATE = 1e-4  # a default from here up, as that of reward training, suits a LoRA too
+from ...common.codes import Fault
+from .weights import LEAST_MOVED, WeightSample
 
 
 def _unmatched_targets(model: nn.Module) -> Iterator[Fault]:
@@ -37,18 +35,23 @@ def _leaking_packs(model: nn.Module, args: TrainingArguments) -> Iterator[Fault]
         yield Fault("packing_leaks", f"{cause} Turn `packing` and `padding_free` off.")
 
 
-def _default_rate(model: PreTrainedModel, args: TrainingArguments, rate: float) -> Iterator[Fault]:
-    default = args.__dataclass_fields__["learning_rate"].default
-    has_lora = is_peft_model(model) and model.active_peft_config.peft_type == "LORA"
-    if has_lora and rate == default < _LORA_RATE:
-        rates = f"{10 * default:g} to {50 * default:g}"
+def _rounded_updates(model: nn.Module, args: TrainingArguments) -> Iterator[Fault]:
+    """Adam moves a weight by about the learning rate. An engine keeps float32 copies, and a `dtype` is a choice."""
+    is_plain_adam = (
+        args.optim.value.startswith("adamw") and "torch_4bit" not in args.optim and "torch_8bit" not in args.optim
+    )
+    is_chosen = (getattr(args, "model_init_kwargs", None) or {}).get("dtype") is not None
+    if is_chosen or is_peft_model(model) or not is_plain_adam or not args.learning_rate:
+        return
+    weights = WeightSample(model.parameters())
+    if weights.is_half and (share := weights.movable(args.learning_rate)) < LEAST_MOVED:
         yield Fault(
-            "rate_too_low",
-            f"`learning_rate` is {default:g}. Give {rates}, and put the LoRA on every linear layer, with "
-            '`target_modules="all-linear"` (--lora_target_modules all-linear).',
+            "updates_rounded_away",
+            f"A step of {args.learning_rate:g} can move {share:.1%} of them. Load the model with `dtype=torch.float32`, or "
+            "pass its name (`bf16=True` still computes in bf16). Or use a LoRA, DeepSpeed or FSDP.",
         )
 
 
-def setup_faults(model: nn.Module, args: TrainingArguments, rate: float) -> list[Fault]:
-    """`rate` is the learning rate of the optimizer, before any schedule."""
-    return [*_unmatched_targets(model), *_default_rate(model, args, rate), *_leaking_packs(model, args)]
+def setup_faults(model: nn.Module, args: TrainingArguments, has_own_optimizer: bool) -> list[Fault]:
+    rounded = () if has_own_optimizer else _rounded_updates(model, args)
+    return [*_unmatched_targets(model), *rounded, *_leaking_packs(model, args)]

@@ -5,20 +5,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from accelerate.utils import is_peft_model
 from transformers import Trainer, TrainerCallback
 
+from ...common.codes import Fault
 from ...common.escaping import warn
-from ..labels.codes import Fault
-from ..labels.findings import Findings
-from ..labels.report import Finding
+from ...common.findings import Findings
 from .harm import RolloutHistory, falling_answers, worse_than_best
-from .weights import WeightSample
+from .weights import LEAST_MOVED, WeightSample
 
 
 STEPS = 20
 _FEWEST_STEPS = 3  # on which a run that ends sooner is judged
-_LEAST_MOVED = 0.05  # of a matrix in half precision
 _UNFINISHED = 0.9  # of the answers
 
 
@@ -45,18 +42,10 @@ class Rollout:
 
 
 class RunWatch(TrainerCallback):
-    """
-    Args:
-        first_findings (`Callable`):
-            Gives what can be known before the first step.
-        last_rollout (`Callable`):
-            Gives the `Rollout` of the step that has just ended, if it had one.
-    """
+    """`last_rollout` gives the `Rollout` of the step that has just ended, if it had one."""
 
-    def __init__(
-        self, trainer: Trainer, first_findings: Callable[[], list[Finding]], last_rollout: Callable[[], Rollout | None]
-    ) -> None:
-        self.trainer, self.first_findings, self.last_rollout = trainer, first_findings, last_rollout
+    def __init__(self, trainer: Trainer, last_rollout: Callable[[], Rollout | None]) -> None:
+        self.trainer, self.last_rollout = trainer, last_rollout
         self.findings = Findings()
         self.is_on = False
         self.scale = 1.0  # of fp16's loss
@@ -64,7 +53,8 @@ class RunWatch(TrainerCallback):
     def _check(self, check: Callable[[], Iterator[Fault]]) -> None:
         try:
             for fault in check() if self.is_on else ():
-                self.findings.add(Finding.of(fault, None, "train", self.trainer.args))
+                self.findings.add(fault)
+                self.findings.announce()
         except Exception as error:  # a check must not end the run
             self.is_on = False
             warn(f"The check of the run stopped early: {type(error).__name__}: {error}")
@@ -98,8 +88,6 @@ class RunWatch(TrainerCallback):
         self.history = RolloutHistory()
         self.sampled = 0, 0  # tokens and episodes, which grow only with a new rollout
         self.streaks: Counter[str] = Counter()
-        for finding in self.first_findings():
-            self.findings.add(finding)
         yield from ()
 
     def _not_moving(self) -> Iterator[Fault]:
@@ -112,13 +100,8 @@ class RunWatch(TrainerCallback):
         )
         is_rounded = self.weights.is_half and not (self.trainer.is_deepspeed_enabled or has_remainders)
         share = moved[len(moved) * 3 // 4]  # some layers, such as an unused vision tower's, get no gradient
-        if is_rounded and share < _LEAST_MOVED:
+        if is_rounded and share < LEAST_MOVED:
             remedy = "Load the model with `dtype=torch.float32` (`bf16=True` still computes in bf16), or use a LoRA."
-            if is_peft_model(getattr(self.trainer, "policy_model", self.trainer.model)):
-                remedy = (
-                    "The adapter is in half precision, as trl makes it for a quantized model with `bf16=True`. Raise the "
-                    "learning rate, or convert the trainable weights to float32 before `train()`."
-                )
             yield Fault(
                 "weights_not_moving",
                 f"In {self.steps} steps {share:.1%} of a matrix changed, since half precision rounds an update of this "
@@ -201,7 +184,7 @@ class RunWatch(TrainerCallback):
             yield from self._not_moving()
 
     def on_train_begin(self, *args: object, **kwargs: object) -> None:
-        self.findings = Findings()
+        self.findings = Findings.of(self.trainer.args)
         self.is_on = self.trainer.args.check_dataset_labels is not False and self.trainer.is_world_process_zero()
         self._check(self._begin)
 
@@ -216,7 +199,9 @@ class RunWatch(TrainerCallback):
     def on_train_end(self, *args: object, **kwargs: object) -> None:
         self._check(self._end)
         self.is_on = False
-        self.findings.repeat()
+        for finding in self.findings.items:
+            if not finding.accepted:
+                warn(f"Training has ended with the finding {finding}")
 
 
 def _masks_unfinished(args: object) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 from ...common.isolation import local_part
 
 
+LEAST_MOVED = 0.05  # of a matrix in half precision
 _TENSORS, _VALUES = 32, 4096
 
 
@@ -32,3 +33,8 @@ class WeightSample:
         """For each tensor, the share of its values that have changed, in ascending order."""
         pairs = zip(self.start, self._values(), strict=True)
         return sorted(float((old != new).float().mean()) for old, new in pairs)
+
+    def movable(self, step: float) -> float:
+        """The share of the values for which a step of this size is more than half their spacing."""
+        spacings = [values.float().abs() * torch.finfo(values.dtype).eps * 0.75 for values in self.start]
+        return float((torch.cat([item.cpu() for item in spacings]) < 2 * step).float().mean())

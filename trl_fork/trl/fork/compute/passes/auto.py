@@ -120,6 +120,15 @@ class Probe:
                 if self.device.type == "cpu" and row.size > most:
                     raise RowTooLong(cutter.token_ids(row.rows), most)
                 self._try(longest, cutter)
+        self._clear_gradients()
+
+    def try_batch(self, inputs: dict[str, Tensor]) -> None:
+        """Run a micro-batch as it is, so that any lack of memory shows now."""
+        with forked_rng(self.device), self.passes.running(self.model, Round(), is_last=False):
+            self._backward(self.forward(inputs))
+        self._clear_gradients()
+
+    def _clear_gradients(self) -> None:
         if self.passes.processes.accelerator.distributed_type != DistributedType.DEEPSPEED:
             self.passes.processes.reduce_gradients(self.model)  # DDP remembers which weights have had a gradient
             self.model.zero_grad()

@@ -7,7 +7,9 @@ import pyarrow.compute as pc
 from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 
+from ...common.origins import Origin
 from ...data.media.rows import MEDIA_COLUMNS, Row
+from ...data.verdicts import origins_at
 from .running import Passes, RowTooLong
 
 
@@ -35,7 +37,7 @@ def _sequences(row: Row) -> Iterator[list[int]]:
     return (row.get("prompt_ids", []) + row[name] for name in _ANSWERS if name in row)
 
 
-def row_numbers(dataset: object, sequences: list[list[int]]) -> list[int]:
+def origins_of(dataset: object, sequences: list[list[int]]) -> list[Origin]:
     """Find the rows that some sequences were cut from."""
     if not isinstance(dataset, Dataset) or not set(_ANSWERS) & set(dataset.column_names):
         return []
@@ -47,7 +49,7 @@ def row_numbers(dataset: object, sequences: list[list[int]]) -> list[int]:
         left = [ids for ids in left if ids not in found]
         if not left:
             break
-    return numbers
+    return origins_at(dataset, numbers)
 
 
 def too_long(
@@ -55,9 +57,9 @@ def too_long(
 ) -> str:
     """`fitting` is a length that fits, and `setting` is what limits a row's length."""
     ids = max(failure.sequences, key=len)
-    numbers = row_numbers(dataset, [ids])
+    origins = origins_of(dataset, [ids])
     text = tokenizer.decode(ids, skip_special_tokens=True)
-    row = f"Row {numbers[0]} of the train dataset" if numbers else f"The row that ends in {text[-80:]!r}"
+    row = str(origins[0]) if origins else f"The row that ends in {text[-80:]!r}"
     remedy = f"Rows of {fitting:,} tokens would fit: set {setting.format(fitting)}."
     return f"{row} has {len(ids):,} tokens, and runs out of memory even alone and with activation checkpointing. " + (
         remedy if fitting >= _USEFUL_LENGTH else f"So does any row. {_SMALLER_MODEL}"

@@ -32,7 +32,7 @@ def _check_layers(model: Any) -> None:
         )
 
 
-def _check_options(trainer: Trainer, model: Any, has_media: bool) -> None:
+def _check_options(trainer: Trainer) -> None:
     if trainer.args.neftune_noise_alpha is not None:
         raise UnsupportedAttention("NEFTune scales its noise by the length of the row")
     parallelism = trainer.accelerator.parallelism_config
@@ -40,6 +40,10 @@ def _check_options(trainer: Trainer, model: Any, has_media: bool) -> None:
         raise UnsupportedAttention("context and sequence parallelism cut the row up")
     if getattr(trainer, "padding_free", False) or getattr(trainer.args, "packing", False):
         raise UnsupportedAttention("`packing` and `padding_free` join the sequences before it can compare them")
+    _leave_out_cuda_graphs(trainer)
+
+
+def _check_inputs(model: Any, has_media: bool) -> None:
     adapters = model.peft_config.values() if is_peft_model(model) else ()
     if any(config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None) for config in adapters):
         raise UnsupportedAttention("its adapter adds or looks for tokens")
@@ -74,12 +78,13 @@ def _unhook(backbone: nn.Module) -> None:
     vars(backbone).pop("_sharing", None)
 
 
-def _hook(trainer: Trainer, model: Any, has_media: bool) -> PrefixSharing:
+def _hook(trainer: Trainer | None, model: Any, has_media: bool) -> PrefixSharing:
     backbone = backbone_of(model)
     _unhook(backbone)
-    _check_options(trainer, model, has_media)
+    _check_inputs(model, has_media)
     _check_layers(backbone)
-    _leave_out_cuda_graphs(trainer)
+    if trainer is not None:
+        _check_options(trainer)
     for module in attention_modules(backbone):
         route_attention(module)
     for module in mixers(backbone):
@@ -99,13 +104,13 @@ def sharing_of(model: Any) -> PrefixSharing | None:
     return None if sharing is None or sharing.is_off else sharing
 
 
-def set_prefix_sharing(trainer: Trainer, models: Iterable[Any], is_on: bool, has_media: bool = False) -> None:
+def set_prefix_sharing(trainer: Trainer | None, models: Iterable[Any], is_on: bool, has_media: bool = False) -> None:
     """
     Turn sharing on in `models`, or raise an error that says why it cannot be. Or undo what an earlier trainer did.
 
     Under `max_tokens_per_pass`, which works without sharing too, that error is a warning.
     """
-    is_optional = bool(getattr(trainer.args, "max_tokens_per_pass", None))
+    is_optional = trainer is not None and bool(getattr(trainer.args, "max_tokens_per_pass", None))
     for model in (model for model in models if model is not None):
         _unhook(backbone_of(model))
         if is_on:

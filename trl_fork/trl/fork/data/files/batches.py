@@ -1,20 +1,20 @@
 """Turn the records of some files into checked columns, a batch at a time."""
 
+import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, compress
 from statistics import mode
 from typing import Any
 
-from ..layouts.known import CHATS, LABELS
-from ..layouts.storage import rows_of
-from ..layouts.transforms import transformed
-from ..layouts.turns import LOSS_KEYS
-from ..task import Task
+from ...common.origins import ORIGIN
+from ..layouts.known import AS_GIVEN, CHATS, LABELS, is_internal
+from ..layouts.storage import portable
+from ..media.rows import IMAGE_FORMATS, MEDIA_COLUMNS, Row
 from .columns import Columns
-from .documents import FORMATS, read_document
+from .documents import DOCUMENTS, read_document, read_image
 from .records import read_json, read_parquet
 from .schema import depth_of
 from .sheets import read_workbook
@@ -24,15 +24,16 @@ from .values import LOOKS_LIKE_TURNS, clean, is_clean, plain
 
 
 READERS = {"jsonl": read_json, "ndjson": read_json, "json": read_json, "parquet": read_parquet}
-READERS |= {"csv": read_table, "tsv": read_table, "xlsx": read_workbook} | dict.fromkeys(FORMATS, read_document)
+READERS |= {"csv": read_table, "tsv": read_table, "xlsx": read_workbook} | dict.fromkeys(DOCUMENTS, read_document)
+READERS |= dict.fromkeys(IMAGE_FORMATS, read_image)
 _BATCH_ROWS, _BATCH_SIZE = 1000, 2**21
 
 
 def _transformed(source: DataFile, columns: Columns) -> Iterator[Record]:
     for line, row, size in READERS[format_of(source.path)](source, columns):
         try:
-            if (result := transformed(columns.transform, plain(row))) is not None:
-                yield line, result, size
+            if (result := columns.transform(plain(row) if columns.transform.function else row)) is not None:
+                yield Record(line, result, size)
         except ValueError as error:
             source.bad[line] = str(error)
 
@@ -42,7 +43,7 @@ def chunks(source: DataFile, columns: Columns) -> Iterator[list[Record]]:
     try:
         for record in (_transformed if columns.transform else READERS[format_of(source.path)])(source, columns):
             chunk.append(record)
-            size += record[2]
+            size += record.size
             if len(chunk) == _BATCH_ROWS or size > _BATCH_SIZE:
                 yield chunk
                 chunk, size = [], 0
@@ -52,18 +53,39 @@ def chunks(source: DataFile, columns: Columns) -> Iterator[list[Record]]:
         yield chunk
 
 
+def _as_text(value: object) -> str:
+    return portable(value) if isinstance(value, bytes) else str(value)
+
+
+def as_given(row: Row) -> str:
+    """The user's columns as JSON, but for the values of the media, which the row that is read has."""
+    own = {name.strip(): value for name, value in row.items() if not is_internal(name)}
+    return json.dumps({name: None if name.lower() in MEDIA_COLUMNS else own[name] for name in own}, default=_as_text)
+
+
 def typical(chunk: list[Record], columns: Columns) -> Record:
     """The first row with the layout that most have."""
     layouts = {keys: columns.layout(keys) for keys in {tuple(row) for _, row, _ in chunk}}
     layout = mode(layouts[tuple(row)] for _, row, _ in chunk)
-    return next(record for record in chunk if layouts[tuple(record[1])] == layout)
+    return next(record for record in chunk if layouts[tuple(record.row)] == layout)
 
 
 @dataclass
 class Batches:
-    """One pass over some files. Their first rows settle the layout, and which columns hold text."""
+    """
+    One pass over some files. Their first rows settle the layout, and which columns hold text.
+
+    Args:
+        on_row (`Callable`, *optional*):
+            Gets every row, good or bad, under the names that we read it by.
+        keeps_given (`bool`):
+            Whether each row gets the column `AS_GIVEN`.
+    """
 
     columns: Columns
+    on_row: Callable[[Row], None] | None = None
+    keeps_given: bool = False
+    count: int = 0
     layout: tuple[str, ...] = ()
     names: dict[str, str] = field(default_factory=dict)  # for each key as it is typed
     roles: dict[str, str] = field(default_factory=dict)
@@ -99,17 +121,6 @@ class Batches:
             return f"this row has {', '.join(own)}, but the file has {', '.join(self.layout)}. Use one layout."
         self.roles = self.columns.roles(dict.fromkeys(self.names.values()))
         return None
-
-    def _is_left_out(self, source: DataFile, name: str, values: list[Any]) -> bool:
-        """Whether the trainer would act on a column that is not trained on."""
-        role = self.roles.get(name)
-        if self.columns.reader.task is not Task.SFT or role in self.layout or self.layout == ("input_ids",):
-            return False
-        is_class = role == "labels" and not any(isinstance(value, list) or "[" in str(value) for value in values)
-        is_rival = role in ("text", "messages", "chosen", "rejected") and self.layout[0] in ("prompt", *CHATS)
-        if is_class or is_rival or role == "prompt":
-            source.note(f"{' and '.join(self.layout)} is trained on, so the column `{name}` is left out.")
-        return is_class or is_rival or role == "prompt"
 
     def _cleaned(self, source: DataFile, name: str, lines: list[int], batch: dict[str, list[Any]]) -> list[Any]:
         role, values = self.roles.get(name), batch[name]
@@ -160,13 +171,15 @@ class Batches:
             if name in batch:  # another spelling of it
                 values = [old if new is None else new for old, new in zip(batch[name], values, strict=True)]
             batch[name] = values
-        kept = [name for name, values in batch.items() if not self._is_left_out(source, name, values)]
-        cleaned = {name: self._cleaned(source, name, lines, batch) for name in kept}
-        is_simple = self.columns.reader.task is Task.SFT and all(cleaned[name] is batch[name] for name in kept)
-        if not is_simple or any(self.roles.get(name) in LOSS_KEYS for name in kept):
-            read = {self.roles[name]: values for name, values in cleaned.items() if name in self.roles}
-            rest = {line: row for line, row in zip(lines, rows_of(read), strict=True) if line not in source.bad}
-            source.bad |= self.columns.reader.faults(rest)
+        if self.on_row is not None:
+            for row in rows:
+                self.on_row({self.names[key]: value for key, value in row.items()})
+        cleaned = {name: self._cleaned(source, name, lines, batch) for name in batch}
+        path = str(source.path)
+        cleaned[ORIGIN] = [{"source": path, "index": at, "line": line} for at, line in enumerate(lines, self.count)]
+        self.count += len(lines)
+        if self.keeps_given:
+            cleaned[AS_GIVEN] = [as_given(plain(row)) for row in rows]
         is_good = [line not in source.bad for line in lines]
         source.good += sum(is_good)
         return {name: list(compress(values, is_good)) for name, values in cleaned.items()} if any(is_good) else {}
@@ -178,10 +191,10 @@ class Batches:
             for chunk in chunks(source, self.columns):
                 if batch := self._batch(source, chunk, seen if len(seen) < 10_000 else {}):
                     yield batch
-                if len(source.bad) > 10_000 > source.good:  # the rest would tell nothing new
+                if source.is_hopeless:
                     break
             if source.good or source.bad:
                 continue
-            if format_of(source.path) not in FORMATS or (source is sources[-1] and not self.layout):
+            if format_of(source.path) not in DOCUMENTS or (source is sources[-1] and not self.layout):
                 raise source.error(None, "the file is empty: it has no rows of data.")
             source.note("this document is empty, so it is left out.")

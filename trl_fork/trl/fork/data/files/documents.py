@@ -1,4 +1,4 @@
-"""Read a .txt or .md file as one document."""
+"""Read a file that is one row: a .txt or .md document, or an image in the folder of its class."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,7 @@ from .columns import Columns
 from .source import MAX_ROW, DataFile, Record
 
 
-FORMATS = ("txt", "md")
+DOCUMENTS = ("txt", "md")
 _CHUNK = 2**20
 
 
@@ -20,4 +20,9 @@ def read_document(source: DataFile, columns: Columns) -> Iterator[Record]:
         source.note("it looks like JSON, but is trained as one document. If it holds rows, name it .jsonl.")
     field = columns.reader.text_field
     if text.strip():
-        yield 1, {columns.reader.mapped.get(field, field): text}, len(text)
+        yield Record(1, {columns.reader.mapped.get(field, field): text}, len(text))
+
+
+def read_image(source: DataFile, columns: Columns) -> Iterator[Record]:
+    path = source.path.absolute()
+    yield Record(1, {"image": str(path), "label": path.parent.name}, 1)

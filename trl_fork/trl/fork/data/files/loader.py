@@ -6,9 +6,10 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import datasets
 import pyarrow as pa
@@ -17,19 +18,29 @@ from datasets import Dataset, IterableDataset
 from datasets.table import MemoryMappedTable, table_cast
 from filelock import FileLock
 
-from ...common.escaping import warn
+from ...common.codes import BAD, EFFECTS, Fault
+from ...common.findings import MAX_BAD, Findings
+from ...common.origins import ORIGIN, Origin
 from ..layouts.reader import Reader
-from ..layouts.storage import note_warnings
+from ..layouts.storage import Data, rows_of, without
+from ..media.rows import Row
 from ..task import Task
 from .batches import READERS, Batches
 from .columns import Columns
+from .documents import DOCUMENTS
 from .schema import Shape, features_for, stored, widen
-from .source import DataFile, DataFileError, format_of
+from .source import DataFile, format_of
 
 
 def paths_of(name: str | os.PathLike[str]) -> list[Path]:
     path = Path(name).expanduser()
     return [path] if path.is_file() else sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True))))
+
+
+def existing(name: str | os.PathLike[str]) -> list[Path]:
+    if not (paths := paths_of(name)):
+        raise DataFile(Path(name)).error(None, f"there is no such file (the working folder is {Path.cwd()}).")
+    return paths
 
 
 def is_data_file(name: str) -> bool:
@@ -52,85 +63,106 @@ def _widened(shapes: dict[str, Shape], batch: dict[str, list[Any]]) -> dict[str,
     return result | ({"chat_template_kwargs": datasets.Json} if "chat_template_kwargs" in result else {})
 
 
-def _write(
-    sources: list[DataFile], columns: Columns, shapes: dict[str, Shape], file: Any, skips: bool
-) -> dict[str, Shape]:
-    """
-    Check every row, and return the shapes that fit them all.
+@dataclass
+class Files:
+    """Some files of one layout, read as `batches` reads them."""
 
-    The rows are written to `file`, if there is one, for as long as they fit `shapes` or else those of the first batch.
-    """
-    writer, written = None, None
-    for batch in Batches(columns).read(sources):
-        shapes = _widened(shapes, batch)
-        if file is not None and written is None:
-            written, schema = copy.deepcopy(shapes), features_for(shapes).arrow_schema
-            writer = pa.ipc.new_stream(file, schema)
-        if writer is not None and shapes == written:
-            writer.write_table(table_cast(pa.table(_stored(batch, shapes)), schema))
-    if refused := [source for source in sources if source.is_hopeless or (source.bad and not skips)]:
-        raise DataFileError("\n".join(source.bad_rows() for source in refused))
-    if writer is not None:
-        writer.close()
-    if writer is not None and shapes != written:  # a later row did not fit
-        file.seek(0)
-        file.truncate()
-        _write(sources, columns, shapes, file, skips)
-    return shapes
+    sources: list[DataFile]
+    batches: Batches
 
+    def _anew(self) -> Iterator[dict[str, list[Any]]]:
+        return Batches(self.batches.columns, keeps_given=self.batches.keeps_given).read(copy.deepcopy(self.sources))
 
-def _cached(sources: list[DataFile], columns: Columns, skips: bool) -> Dataset:
-    """The cache is keyed on the rows themselves. Until all are there, the file has no name, so a kill leaves nothing."""
-    folder = Path(datasets.config.HF_DATASETS_CACHE, "trl_data_files")
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryFile(dir=folder) as file:
-        _write(sources, columns, {}, file, skips)
-        file.seek(0)
-        key = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-        path = folder / key / "rows.arrow"
-        path.parent.mkdir(exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
-            if not path.exists() or path.stat().st_size != file.tell():
-                file.seek(0)
-                with open(path, "wb") as copied:
-                    shutil.copyfileobj(file, copied)
-    return Dataset(MemoryMappedTable.from_file(str(path)), split=datasets.Split.TRAIN, fingerprint=key)
+    def _write(self, batches: Iterator[dict[str, list[Any]]], shapes: dict[str, Shape], file: IO[bytes]) -> None:
+        """The rows are written for as long as they fit `shapes` or else the first batch's, and then all over again."""
+        writer, written = None, None
+        for batch in batches:
+            shapes = _widened(shapes, batch)
+            if written is None:
+                written, schema = copy.deepcopy(shapes), features_for(shapes).arrow_schema
+                writer = pa.ipc.new_stream(file, schema)
+            if writer is not None and shapes == written:
+                writer.write_table(table_cast(pa.table(_stored(batch, shapes)), schema))
+        if writer is not None:
+            writer.close()
+        if writer is not None and shapes != written:
+            file.seek(0)
+            file.truncate()
+            self._write(self._anew(), shapes, file)
 
+    def _cached(self) -> Dataset:
+        """The cache is keyed on the rows themselves. Until all are there, the file has no name, so a kill leaves nothing."""
+        folder = Path(datasets.config.HF_DATASETS_CACHE, "trl_data_files")
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            self._write(self.batches.read(self.sources), {}, file)
+            if not file.tell():
+                return Dataset.from_dict({})
+            file.seek(0)
+            key = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+            path = folder / key / "rows.arrow"
+            path.parent.mkdir(exist_ok=True)
+            with FileLock(path.with_suffix(".lock")):
+                if not path.exists() or path.stat().st_size != file.tell():
+                    file.seek(0)
+                    with open(path, "wb") as copied:
+                        shutil.copyfileobj(file, copied)
+        return Dataset(MemoryMappedTable.from_file(str(path)), split=datasets.Split.TRAIN, fingerprint=key)
 
-def _generate(sources: tuple[DataFile, ...], columns: Columns, shapes: dict[str, Shape]) -> Iterator[dict[str, Any]]:
-    for batch in Batches(columns).read(copy.deepcopy(list(sources))):
-        yield from (dict(zip(shapes, row, strict=True)) for row in zip(*_stored(batch, shapes).values(), strict=True))
+    def _generate(self, shapes: dict[str, Shape]) -> Iterator[Row]:
+        for batch in self._anew():
+            yield from rows_of(_stored(batch, shapes))
 
+    def _streamed(self) -> IterableDataset:
+        shapes: dict[str, Shape] = {}
+        for batch in self.batches.read(self.sources):
+            shapes = _widened(shapes, batch)
+        again = Files(self.sources, Batches(self.batches.columns, keeps_given=self.batches.keeps_given))
+        return IterableDataset.from_generator(again._generate, features_for(shapes), {"shapes": shapes})
 
-def _streamed(sources: list[DataFile], columns: Columns, skips: bool) -> IterableDataset:
-    shapes = _write(sources, columns, {}, None, skips)
-    # A tuple, since `datasets` would deal the items of a list out to the workers
-    files = tuple(DataFile(item.path.absolute(), item.encoding) for item in sources)
-    kwargs = {"sources": files, "columns": columns, "shapes": shapes}
-    return IterableDataset.from_generator(_generate, features=features_for(shapes), gen_kwargs=kwargs)
+    @property
+    def total(self) -> int:
+        return sum(source.good + len(source.bad) for source in self.sources)
+
+    def load(self, findings: Findings, streaming: bool) -> Data:
+        """Return the rows that are sound as far as a file can tell, with their origins. The others go to `findings`."""
+        for source in self.sources:
+            if format_of(source.path) not in READERS:
+                formats = ".jsonl, .json, .csv, .tsv, .parquet, .xlsx, .txt or .md"
+                raise source.error(None, f"expected a {formats} file. Save it as one.")
+        try:
+            dataset = self._streamed() if streaming else self._cached()
+        finally:
+            for note in (note for source in self.sources for note in source.notes):
+                findings.add(Fault("file_warning", note))
+            findings.announce()
+        for source in self.sources:
+            for line in sorted(source.bad):
+                findings.add(Fault(BAD, source.bad[line]), Origin(str(source.path), -1, line))
+        if streaming or len(findings.bad) > MAX_BAD * self.total:
+            findings.settle(self.total)
+        return dataset
 
 
 def load_data_file(
-    path: str | os.PathLike[str] | list[Path],
+    path: str | os.PathLike[str],
     task: str = "sft",
     streaming: bool = False,
     encoding: str | None = None,
     text_field: str = "text",
     columns: Mapping[str, str | None] | None = None,
-    transform: Callable[[dict[str, Any]], Any] | None = None,
-    skipped: list[dict[str, Any]] | None = None,
 ) -> Dataset | IterableDataset:
     """
-    Load JSONL, JSON, CSV, TSV, Parquet or XLSX files, or documents (TXT, MD), for training. Text comes back exactly as it was typed.
+    Load JSONL, JSON, CSV, TSV, Parquet or XLSX files, or documents (TXT, MD), for training. Text comes back as it was typed.
 
-    Every row is checked first, also when streaming. Whatever had to be guessed or skipped is logged as a warning.
+    Every row is checked first, also when streaming. Whatever had to be guessed is logged as a warning.
 
     Args:
-        path (`str`, `os.PathLike` or `list[Path]`):
-            Files of one layout, or a pattern such as `data/*.jsonl`, whose files are read in sorted order. A text format may be
-            compressed with gzip. Relative image and video paths start at the file's folder.
+        path (`str` or `os.PathLike`):
+            A file, or a pattern such as `data/*.jsonl` for files of one layout, which are read in sorted order. A text
+            format may be compressed with gzip. Relative image and video paths start at the file's folder.
         task (`str`, *optional*, defaults to `"sft"`):
-            `"sft"`, `"dpo"`, `"reward"`, `"kto"` or `"ppo"`, which decides the layouts that the file may have.
+            `"sft"`, `"dpo"`, `"reward"`, `"kto"`, `"grpo"` or `"ppo"`, which decides the layouts that the file may have.
         streaming (`bool`, *optional*, defaults to `False`):
             Whether to return an [`~datasets.IterableDataset`], which keeps no copy of the file in the cache.
         encoding (`str`, *optional*):
@@ -139,33 +171,17 @@ def load_data_file(
             The column of a language modeling dataset.
         columns (`dict[str, str | None]`, *optional*):
             The trainer's `dataset_columns`. The columns keep their names, so give it to the trainer too.
-        transform (`Callable`, *optional*):
-            Maps a row to one of a known layout, or to `None` to leave it out.
-        skipped (`list`, *optional*):
-            If given, bad rows are left out, and the `file`, `line` and `cause` of each is appended to it.
 
     Raises:
         [`DataFileError`]: With the file, the line, and what was expected there.
     """
-    known = Columns(Reader(Task(task), columns, text_field), transform)
-    sources = [DataFile(item, encoding) for item in (path if isinstance(path, list) else paths_of(path))]
-    if not sources:
-        raise DataFile(Path(str(path))).error(None, f"there is no such file (the working folder is {Path.cwd()}).")
-    for source in sources:
-        if format_of(source.path) not in READERS:
-            raise source.error(
-                None, "expected a .jsonl, .json, .csv, .tsv, .parquet, .xlsx, .txt or .md file. Save it as one."
-            )
-    try:
-        dataset = (_streamed if streaming else _cached)(sources, known, skipped is not None)
-    finally:
-        notes = [note for source in sources for note in source.notes]
-        for note in notes:
-            warn(note)
-    note_warnings(dataset, notes)
-    if skipped is not None:
-        for source in sources:
-            skipped += [
-                {"file": str(source.path), "line": line, "cause": source.bad[line]} for line in sorted(source.bad)
-            ]
-    return dataset
+    reader, findings = Reader(Task(task), columns, text_field), Findings()
+    files = Files([DataFile(item, encoding) for item in existing(path)], Batches(Columns(reader)))
+    dataset = files.load(findings, streaming)
+    if all(format_of(source.path) in DOCUMENTS for source in files.sources):  # by their origins, they are never cut
+        return reader.read(dataset, findings).dataset
+    if streaming:
+        findings.settle(files.total)
+    else:
+        reader.read(dataset, replace(findings, accepted=EFFECTS), files.total, is_quiet=True)
+    return without(dataset, ORIGIN)

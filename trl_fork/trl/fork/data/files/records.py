@@ -83,7 +83,7 @@ def _values(source: DataFile) -> Iterator[tuple[int, Any, int]]:
         except ValueError as error:
             source.bad[line] = str(error)
         if end < 0:
-            if open_array or limit > MAX_ROW or len(source.bad) > 10_000 > source.good:  # no next row can be found
+            if open_array or limit > MAX_ROW or source.is_hopeless:  # no next row can be found
                 raise source.error(line, source.bad[line])
             while (end := _NEXT_ROW.search(text, position).end()) == len(text) < position + 2 * limit:  # type: ignore[union-attr]
                 if not (more := next(chunks, "")):
@@ -122,7 +122,7 @@ def read_json(source: DataFile, columns: Columns) -> Iterator[Record]:
             elif inside is not None and size > MAX_ROW and characters(row) > MAX_ROW:
                 raise source.too_long(number)
             else:
-                yield number, row, size if inside is None else size // len(inside)
+                yield Record(number, row, size if inside is None else size // len(inside))
 
 
 def _features(schema: pa.Schema) -> Features:
@@ -146,15 +146,14 @@ def read_parquet(source: DataFile, columns: Columns) -> Iterator[Record]:
                 for name, column in zip(batch.schema.names, batch.columns, strict=True):
                     if pa.types.is_decimal(column.type):
                         values[name] = column.cast(pa.string()).to_pylist()
-                    elif (
-                        isinstance(feature := features.get(name), ClassLabel)
-                        and roles.get(columns.name(name)) in trained
+                    elif isinstance(feature := features.get(name), ClassLabel) and (
+                        roles.get(columns.name(name)) in trained or columns.transform.shows(name)
                     ):
                         values[name] = [None if item in (None, -1) else feature.int2str(item) for item in values[name]]
                 for row in zip(*values.values(), strict=True):
                     number += 1
                     if size > MAX_ROW and characters(list(row)) > MAX_ROW:
                         raise source.too_long(number)
-                    yield number, dict(zip(values, row, strict=True)), size // len(batch)
+                    yield Record(number, dict(zip(values, row, strict=True)), size // len(batch))
     except pa.ArrowException as error:
         raise source.error(None, f"this is not a readable Parquet file ({error}).") from error

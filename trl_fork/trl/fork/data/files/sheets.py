@@ -1,65 +1,88 @@
-"""Read a workbook's cells as the sheet shows them."""
+"""Read the values of a workbook's cells, as text."""
 
 import datetime
-import re
 import zipfile
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
+from xml.etree.ElementTree import iterparse
 
 import openpyxl
+from openpyxl.utils import escape, get_column_letter, range_boundaries
 
 from .columns import Columns
 from .source import MAX_COLUMNS, DataFile, Record
 from .tables import HEADER_SEARCH, Cells, find_header, rows_under
 
 
-_NUMBER = re.compile(r"([^#0?/]*)(#,##)?(0+)(?:\.(0+))?([^#0?/]*)")
-_DATE_PARTS = {"yyyy": "%Y", "yy": "%y", "mmmm": "%B", "mmm": "%b", "dddd": "%A", "ddd": "%a", "am/pm": "%p"}
-_DATE_PARTS |= {"mm": "%m", "dd": "%d", "hh": "%H", "nn": "%M", "ss": "%S"}
+class _NoValue(str):
+    """In the place of a cell, the reason why it has no value."""
 
 
-def _date(value: Any, code: str) -> str:
-    code = "yyyy-mm-dd" if code == "mm-dd-yy" else code.lower()  # Excel shows that one as the reader's country does
-    code = re.sub(r"(?<=h:)mm?|mm?(?=:s)", "nn", code)
+def _hidden_facts(sheet: Any) -> tuple[set[str], dict[tuple[int, int], int]]:
+    """
+    Return what openpyxl does not tell while it streams a sheet.
 
-    def part(match: re.Match[str]) -> str:
-        is_short = len(match[0]) == 1
-        directive = _DATE_PARTS.get(match[0] * (1 + is_short), match[0])
-        text = value.strftime("%I" if directive == "%H" and "am/pm" in code else directive)
-        return (text.lstrip("0") or "0") if is_short else text
+    Those are the formulas with no stored value and, for the top cell of each merged range, the range's last row.
+    """
+    formulas, merged = set(), {}
+    with sheet._get_source() as file:
+        for _, element in iterparse(file):
+            tag = element.tag.rpartition("}")[2]
+            if tag == "c" and element.find("{*}f") is not None:
+                if not element.findtext("{*}v") and element.get("t") != "str":
+                    formulas.add(element.get("r", ""))
+            elif tag == "mergeCell":
+                column, first, _, last = range_boundaries(element.get("ref"))
+                merged[first, column - 1] = last
+            elif tag == "row":
+                element.clear()
+    return formulas, merged
 
-    return re.sub("am/pm|y+|m+|d+|h+|n+|s+", part, code)
 
-
-def _shown(source: DataFile, line: int, cell: Any) -> str:
+def _text(source: DataFile, cell: Any) -> str:
     value = cell.value
     if cell.data_type == "e":
-        source.note(f"row {line} shows the error {value}.")
+        return _NoValue(f"shows the error {value}. Correct it.")
     if value is None or isinstance(value, str | bool):
-        return str(value).upper() if isinstance(value, bool) else openpyxl.utils.escape.unescape(value or "")
-    # The first section of the format, without colours, locales, padding and quoting
-    code = re.sub(r'\[\$([^-\]]*)[^\]]*\]|\[[^\]]*\]|[_*].|[\\"]', r"\1", cell.number_format.split(";")[0])
-    if isinstance(value, datetime.date | datetime.time):
-        return _date(value, code)
-    if isinstance(value, int | float) and (match := _NUMBER.fullmatch(code)):
-        before, grouped, digits, decimals, after = match.groups("")
-        width = len(digits) + len(decimals) + bool(decimals)
-        number = abs(value) * (100 if "%" in code else 1) * (1 + 1e-15)  # Excel rounds a half up
-        return f"{'-' * (value < 0)}{before}{number:0{width}{',' * bool(grouped)}.{len(decimals)}f}{after}"
-    if code not in ("General", "@"):
-        source.note(f"the format {cell.number_format!r} is not applied, so its cells are read as bare numbers.")
+        return str(value).upper() if isinstance(value, bool) else escape.unescape(value or "")
+    if cell.number_format not in ("General", "@"):
+        source.note(f"the format {cell.number_format!r} is not applied. To keep what the sheet shows, save it as CSV.")
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return str(value.date())
     return f"{value:.15g}" if isinstance(value, float) else str(value)
 
 
 def _records(source: DataFile, sheet: Any) -> Iterator[Cells]:
     sheet.reset_dimensions()  # some programs write wrong ones
+    formulas, merged = _hidden_facts(sheet)
+    above: dict[int, tuple[int, str]] = {}  # by column, the last row and the text of a merged cell
     for line, row in enumerate(sheet.iter_rows(), 1):
-        cells = [_shown(source, line, cell) for cell in row]
+        cells = [_text(source, cell) for cell in row]
+        for column, text in enumerate(cells) if formulas or merged else ():
+            if f"{get_column_letter(column + 1)}{line}" in formulas:
+                cells[column] = _NoValue("is a formula with no stored value. Open the workbook, and save it.")
+            elif (line, column) in merged:
+                above[column] = merged[line, column], text
         if any(cell.strip() for cell in cells[MAX_COLUMNS:]):
             raise source.error(line, f"it is over the limit of {MAX_COLUMNS:,} columns. Remove some.")
-        if "".join(cells).strip():
-            yield line, cells[:MAX_COLUMNS]
+        if not "".join(cells).strip():
+            continue
+        for column, (last, text) in above.items():
+            if line <= last:
+                cells += [""] * (column + 1 - len(cells))
+                cells[column] = text
+        yield line, cells[:MAX_COLUMNS]
+
+
+def _with_values(source: DataFile, columns: Columns, records: Iterator[Record]) -> Iterator[Record]:
+    """A cell with no value makes a bad row, unless its column means nothing to us."""
+    for record in records:
+        for name in [name for name, cell in record.row.items() if isinstance(cell, _NoValue)]:
+            if columns.transform or columns.knows(name):
+                source.bad.setdefault(record.line, f"`{name}` {record.row[name]}")
+            record.row[name] = ""
+        yield record
 
 
 def read_workbook(source: DataFile, columns: Columns) -> Iterator[Record]:
@@ -68,15 +91,18 @@ def read_workbook(source: DataFile, columns: Columns) -> Iterator[Record]:
             sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
         except (zipfile.BadZipFile, KeyError) as error:
             raise source.error(None, "this is not a readable workbook. Save it again, as .xlsx or CSV.") from error
-        first: list[str] = []
-        for sheet in (sheet for sheet in sheets if sheet.sheet_state == "visible"):
-            records = _records(source, sheet)
-            head = list(islice(records, HEADER_SEARCH))
-            first = first or (head[0][1] if head else [])
-            if header := find_header(head, columns):
-                if len(sheets) > 1:
-                    source.note(f"read the sheet {sheet.title!r}, and none of the {len(sheets) - 1} other(s).")
-                filled = ((line, cells + [""] * (len(header[1]) - len(cells))) for line, cells in chain(head, records))
-                yield from rows_under(source, columns, header, filled)
-                return
-        raise source.error(None, columns.mismatch(first) if first else "the workbook is empty.")
+        records = {sheet.title: _records(source, sheet) for sheet in sheets if sheet.sheet_state == "visible"}
+        heads = {title: head for title, rest in records.items() if (head := list(islice(rest, HEADER_SEARCH)))}
+        headers = {title: header for title, head in heads.items() if (header := find_header(head, columns))}
+        if not headers:
+            first = next(iter(heads.values()), None)
+            raise source.error(None, columns.mismatch(first[0][1]) if first else "the workbook is empty.")
+        if len(headers) > 1:
+            remedy = "Hide all but one, or save each as a file of its own."
+            raise source.error(None, f"the sheets {list(headers)} all hold rows. {remedy}")
+        ((title, header),) = headers.items()
+        if len(heads) > 1:
+            source.note(f"read the sheet {title!r}. The other {len(heads) - 1} have no such columns.")
+        rows = chain(heads[title], records[title])
+        filled = ((line, cells + [""] * (len(header[1]) - len(cells))) for line, cells in rows)
+        yield from _with_values(source, columns, rows_under(source, columns, header, filled))

@@ -4,11 +4,12 @@ import csv
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
+from ...common.findings import DataFileError
 from .columns import Columns
-from .source import MAX_COLUMNS, MAX_ROW, DataFile, DataFileError, Record, format_of
+from .source import MAX_COLUMNS, MAX_ROW, DataFile, Record, format_of
 
 
 Cells = tuple[int, list[str]]  # a record, with the line on which it starts
@@ -121,7 +122,7 @@ def rows_under(source: DataFile, columns: Columns, header: Cells, records: Itera
     for line, cells in records:
         may_be_header = len(cells[0]) < 40 and columns.name(cells[0]) == known[0]
         if line > header_line and len(cells) == width and not (unnamed or may_be_header):
-            yield line, dict(zip(names, cells)), sum(map(len, cells))  # noqa: B905, since `strict` is slow
+            yield Record(line, dict(zip(names, cells)), sum(map(len, cells)))  # noqa: B905, since `strict` is slow
         elif line < header_line:
             if not re.fullmatch("sep=.?", cells[0].strip()):
                 source.note(f"skipped line {line}, above the header, as a title: {' '.join(cells)[:80]!r}.")
@@ -134,16 +135,16 @@ def rows_under(source: DataFile, columns: Columns, header: Cells, records: Itera
                 f"this row has {len(cells)} cells, but the header names {width}. Put quotes around a cell that "
                 "contains the separator, or name the extra column."
             )
+        elif len(cells) < width:
+            source.bad[line] = (
+                f"this row has {len(cells)} of {width} cells. If it is not cut short, add the missing separators."
+            )
         else:
-            if len(cells) < width:
-                source.note(
-                    f"line {line} has {len(cells)} of {width} cells. Is it cut short, or are the others empty?"
-                )
             if unnamed and any(cells[index].strip() for index in unnamed if index < len(cells)):
                 source.note("left out a column that has no name.")
-            row = dict(zip(names, chain(cells, [None] * width), strict=False))
+            row = dict(zip(names, cells, strict=False))
             row.pop("", None)
-            yield line, row, sum(map(len, cells))
+            yield Record(line, row, sum(map(len, cells)))
 
 
 def read_table(source: DataFile, columns: Columns) -> Iterator[Record]:

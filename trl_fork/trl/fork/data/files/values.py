@@ -9,8 +9,8 @@ from typing import Any
 
 from ..layouts.known import ANSWERS, CHATS, LABELS, QUESTIONS, SYSTEMS, USUAL_CHATS
 from ..layouts.services import usual_turns
-from ..layouts.turns import ROLES, has_calls
-from ..media.rows import MEDIA_COLUMNS
+from ..layouts.turns import ARGUMENT_KEYS, ROLES, are_parts, has_calls, is_json_answer
+from ..media.rows import MEDIA_COLUMNS, looks_like_image
 from .columns import TOKEN_COLUMNS
 from .source import DataFile
 
@@ -61,21 +61,29 @@ def _exact(value: Any) -> Any:
     return value if is_exact else text
 
 
-def _resolve(source: DataFile, value: Any) -> Any:
-    """Make the relative paths in an image or video value absolute, and check that the files are there."""
+def _found(source: DataFile, path: str) -> str | None:
+    folder = (source.image_root or source.path.parent).absolute()
+    candidates = (os.path.join(folder, os.path.expanduser(name)) for name in (path, path.strip().replace("\\", "/")))
+    return next(filter(os.path.isfile, candidates), None)
+
+
+def _resolve(source: DataFile, value: Any, is_media: bool = True) -> Any:
+    """Make the relative paths in an image or video value absolute. Unless it `is_media`, it may be any value."""
     if isinstance(value, list):
-        return [_resolve(source, item) for item in value]
+        return [_resolve(source, item, is_media) for item in value]
     if isinstance(value, dict):
-        keys = () if value.get("bytes") else ("path", "url")
+        keys = ("path", "url") if is_media and not value.get("bytes") else ()
         return {key: _resolve(source, item) if key in keys else item for key, item in value.items()}
     if not isinstance(value, str) or value.startswith("data:") or "://" in value:
         return value
-    folder = source.path.absolute().parent
-    candidates = [os.path.join(folder, os.path.expanduser(path)) for path in (value, value.strip().replace("\\", "/"))]
-    for candidate in candidates:
-        if os.path.isfile(candidate):
-            return candidate
-    raise ValueError(f"there is no file {candidates[0][:300]!r}. Relative paths start at the data file's folder.")
+    if not is_media:
+        return looks_like_image(value) and _found(source, value) or value
+    if (path := _found(source, value)) is None:
+        folder = source.image_root or source.path.absolute().parent
+        raise ValueError(
+            f"there is no file {value[:300]!r} in {folder}. --image_root says where relative paths start."
+        )
+    return path
 
 
 def _message(source: DataFile, name: str, original: Any) -> dict[str, Any]:
@@ -83,36 +91,30 @@ def _message(source: DataFile, name: str, original: Any) -> dict[str, Any]:
     if not isinstance(original, dict) or not isinstance(original.get(role), str):
         raise ValueError(f'`{name}` must be a list of messages such as {{"role": "user", "content": "..."}}.')
     value, message = _as_text(original.get(content)), plain(original, name)
-    # Chat templates match roles exactly, and some leave out a turn whose role they do not know
-    known = ROLES.get(message[role].strip().lower())
-    if known != message[role]:
-        fate = f"read as {known!r}" if known else "kept, but is not a usual one: the chat template may skip its turns"
-        source.note(f"the role {message[role][:40]!r} is {fate}.")
-    message[role] = known or message[role]
-    may_be_empty = has_calls(message) or known in ("system", "tool")
+    may_be_empty = has_calls(message) or ROLES.get(message[role].strip().lower()) in ("system", "tool")
     if not may_be_empty and not (value.strip() if isinstance(value, str) else value):
         raise ValueError(
             f"the {message[role]!r} message in `{name}` has no `{content}`. Fill it in, or remove the row."
         )
     if isinstance(value, str):
         message[content] = value
-    elif isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value):
+    elif are_parts(value):
         for part, typed in zip(message[content], value, strict=True):
             if typed.get("text") is not None:
                 part["text"] = str(_as_text(typed["text"]))
             keys = {"image", "video", "image_url", "video_url", "path", "url"}
             for key in part.keys() & (keys | {"value"} if part["type"] in keys else keys):
                 part[key] = _resolve(source, part[key])
-    elif value is not None and known != "function_call":
-        raise ValueError(f"the `{content}` of a message in `{name}` must be text, or a list of parts with a `type`.")
+    elif isinstance(value, dict) or (value is not None and may_be_empty):
+        message[content] = json.dumps(message[content], ensure_ascii=False)
     for call in message.get("tool_calls") if isinstance(message.get("tool_calls"), list) else ():
         function = call.get("function", call) if isinstance(call, dict) else {}
-        if "arguments" in function:
-            function["arguments"] = _exact(function["arguments"])
+        for key in function.keys() & ARGUMENT_KEYS:
+            function[key] = _exact(function[key])
     return message
 
 
-def _parsed(name: str, cell: Any) -> Any:
+def parsed(name: str, cell: Any) -> Any:
     """Read the list in a cell, as JSON or as Python and so pandas spell it."""
     if type(cell) is not str:
         return cell
@@ -142,6 +144,8 @@ def _required(source: DataFile, name: str, role: str, value: Any) -> Any:
         raise ValueError(f"`{name}` is {'missing' if value is None else 'empty'}. Fill it in, or remove the row.")
     if isinstance(value, str) and role not in CHATS:
         return plain(value, name)
+    if role in (*ANSWERS, "chosen", "rejected") and is_json_answer(value):
+        return json.dumps(plain(value, name), ensure_ascii=False)
     if isinstance(value, list) and role != "text":
         return [
             _message(source, name, message)
@@ -160,7 +164,7 @@ def clean(source: DataFile, name: str, role: str | None, value: Any, is_required
     """`role` is what the column `name` is read as, and `holds_turns` whether its cells are conversations in JSON."""
     is_listed = role in MEDIA_COLUMNS and isinstance(value, str) and re.match(r"""\s*(\[\s*["'\[\]]|$)""", value)
     if holds_turns or is_listed or role in _STRUCTURED:
-        value = _parsed(name, value)
+        value = parsed(name, value)
     if is_required and role is not None:
         return _required(source, name, role, value)
     if role in MEDIA_COLUMNS:
@@ -171,7 +175,7 @@ def clean(source: DataFile, name: str, role: str | None, value: Any, is_required
         return str(value) if role in (*SYSTEMS, "input", "instruction") else plain(value)
     if role == "chat_template_kwargs":  # the trainers unpack it
         return plain(value, name) or {}
-    return _exact(plain(value, name)) if role == "tools" else plain(value)
+    return _exact(plain(value, name)) if role == "tools" else _resolve(source, plain(value), False)
 
 
 def _is_text(values: list[Any], is_required: bool) -> bool:
@@ -187,7 +191,7 @@ def _is_text(values: list[Any], is_required: bool) -> bool:
 def is_clean(role: str | None, values: list[Any], is_required: bool) -> bool:
     """Whether `clean` would leave a column as it is. This takes a fraction of the time."""
     if role not in (*_STRUCTURED, *CHATS, *MEDIA_COLUMNS) and _is_text(values, is_required):
-        return True
+        return is_required or not looks_like_image(values[0])
     if not is_required or role in ("text", *TOKEN_COLUMNS) or set(map(type, values)) != {list} or not all(values):
         return False
     turns = list(chain.from_iterable(values))

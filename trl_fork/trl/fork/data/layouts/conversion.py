@@ -1,26 +1,24 @@
 """Rewrite one row of a known layout in trl's own columns."""
 
+import json
 from typing import Any, cast
 
 from ..media.rows import Row
 from ..task import Task
-from .known import CHATS, GEMINI_SYSTEMS, Layout, starts_conversation
+from .known import ANSWERS, CHATS, GEMINI_SYSTEMS, LABEL_VALUES, Layout, starts_conversation
 from .services import TOOL_KEYS
-from .turns import Message, is_masked, last_turn_of, read_history, read_tools, read_turns, text_of
-
-
-_LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False, "-1": False, "-1.0": False}
-_LABELS |= {"yes": True, "good": True, "desirable": True, "no": False, "bad": False, "undesirable": False}
+from .turns import Message, is_json_answer, is_masked, last_turn_of, read_history, read_tools, read_turns, text_of
 
 
 def _value(row: Row, column: str) -> Any:
     if row.get(column) is None or row[column] == []:
         raise ValueError(f"it has no `{column}`. Fill it in, or remove the row.")
-    return row[column]
+    is_json = column in (*ANSWERS, "chosen", "rejected") and is_json_answer(row[column])
+    return json.dumps(row[column], ensure_ascii=False) if is_json else row[column]
 
 
 def _label(value: object, column: str) -> bool:
-    if (label := _LABELS.get(str(value).strip().lower())) is None:
+    if (label := LABEL_VALUES.get(str(value).strip().lower())) is None:
         raise ValueError(
             f"its `{column}` is {str(value)[:40]!r}. Use true or 1 for a good answer, and false, 0 or -1."
         )
@@ -106,8 +104,7 @@ def _chat(row: Row, layout: Layout, joins_text: bool) -> list[Any]:
             "a turn of its answer is marked as not trained, but KTO scores whole answers. Remove the mark."
         )
     history = read_history(row[layout.history]) if layout.history else []
-    systems = [row[name] for name in (layout.system, layout.default_system) if name]
-    system = next((text for text in systems if text and str(text).strip()), None)
+    system = row[layout.system] if layout.system and str(row[layout.system] or "").strip() else None
     # As in LLaMA-Factory and ms-swift, a conversation's own system turn wins over the column
     has_system = (prompt or answers[0])[0]["role"] in ("system", "developer")
     opening = read_turns(system, "system") if system and not has_system else []

@@ -4,10 +4,13 @@ import os
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
+from ...common.origins import ORIGIN
 from ..media.rows import MEDIA_COLUMNS, Row
 from ..task import Task
 from .numbers import NUMBERS
+from .turns import is_json_answer
 
 
 USUAL_CHATS = ("messages", "conversations", "conversation")
@@ -16,6 +19,17 @@ CHATS = (*USUAL_CHATS, *_RARE_CHATS)
 QUESTIONS = ("prompt", "instruction", "query", "question", "problem", "input")
 ANSWERS = ("completion", "output", "response", "answer", "solution")
 LABELS = ("label", "kto_tag")
+LABEL_VALUES = {
+    "true": True,
+    "1": True,
+    "1.0": True,
+    "false": False,
+    "0": False,
+    "0.0": False,
+    "-1": False,
+    "-1.0": False,
+}
+LABEL_VALUES |= {"yes": True, "good": True, "desirable": True, "no": False, "bad": False, "undesirable": False}
 GEMINI_SYSTEMS = ("systemInstruction", "system_instruction")
 SYSTEMS = ("system", "system_prompt", *GEMINI_SYSTEMS)
 TOOLS = ("tools", "functions", "toolConfig")
@@ -32,6 +46,7 @@ _PAIRS = (
 _DESCRIPTIONS = {
     "sft": "prompt, completion; messages; conversations; {text}; instruction, output; query, response; question, "
     "answer; input_ids",
+    "answered": "prompt, completion; messages; conversations; instruction, output; query, response; question, answer",
     "pairs": "prompt, chosen, rejected; chosen, rejected; question, instruction or conversations with chosen, rejected; "
     "messages, rejected_response; input, preferred_output, non_preferred_output",
     "kto": "prompt, completion, label; messages, label; instruction, output, kto_tag; prompt, chosen, rejected",
@@ -39,15 +54,21 @@ _DESCRIPTIONS = {
     "grpo": "prompt; messages; conversations; instruction; query; question",
 }
 _OPTION = "dataset_columns"
-# The column that marks the rows of a mixture, which are read already. For a conversation it names its former column.
-READ_FROM = "trl_read_from"
-# The column that holds `--system_prompt`, for the rows that have none of their own
-GIVEN_SYSTEM = "trl_system_prompt"
+REFERENCE = "trl_reference"  # beside a prompt, the row's own answer, for a metric that is used as a reward
+AS_GIVEN = "trl_as_given"  # the user's columns as JSON, for `trl evaluate` and `trl generate` to write again
+TEMPLATED = {"question": "trl_question", "answer": "trl_answer"}  # what the two templates make of a row
+COPIED = "trl_given_"  # before the name of a column that reading changes, but that reward functions are to get
 
 
 def is_internal(column: str) -> bool:
     """Whether a column is one that we added to the user's."""
-    return column.startswith("trl_")
+    return column in (ORIGIN, REFERENCE, AS_GIVEN, "trl_verdict", *TEMPLATED.values()) or column.startswith(COPIED)
+
+
+def is_undesirable(row: Row) -> bool:
+    """Whether a row is labelled as a bad answer. Outside KTO, a `label` of 0 or "no" may well be a class."""
+    label, tag = (str(row.get(name)).strip().lower() for name in LABELS)
+    return label in ("false", "bad", "undesirable") or LABEL_VALUES.get(tag) is False
 
 
 def known_layouts(task: Task, text_field: str = "text") -> list[tuple[str, ...]]:
@@ -66,6 +87,7 @@ def known_layouts(task: Task, text_field: str = "text") -> list[tuple[str, ...]]
         Task.KTO: [*pairs, *product(QUESTIONS, ANSWERS, LABELS), *product(CHATS, LABELS)],
         Task.PPO: [("input_ids",), *prompts],
         Task.GRPO: [*prompts],
+        Task.ANSWERED: [("prompt", "completion"), *chats, *product(QUESTIONS, ANSWERS), *rare],
     }
     return layouts[task]
 
@@ -111,8 +133,6 @@ class Layout:
             Whether the row is a conversation, rather than plain text.
         label, system, input, history, tools (`str`, *optional*):
             The columns of KTO's label, the system prompt, the question's second part, earlier exchanges and tools.
-        default_system (`str`, *optional*):
-            The column of the system prompt for a row that has none.
     """
 
     task: Task
@@ -124,20 +144,19 @@ class Layout:
     input: str | None = None
     history: str | None = None
     tools: str | None = None
-    default_system: str | None = None
 
     @property
     def columns(self) -> list[str]:
         """The columns that are read."""
         names = (self.system, self.history, self.prompt, self.input, *self.answers, self.label, self.tools)
-        return [name for name in (*names, self.default_system) if name is not None]
+        return [name for name in names if name is not None]
 
     @property
     def targets(self) -> tuple[str, ...]:
         """The columns of trl's own that they become."""
         if not self.task.answers:
             return ("prompt",)
-        if self.task is Task.SFT:
+        if self.task in (Task.SFT, Task.ANSWERED):
             return ("prompt", "completion") if self.answers else ("messages",)
         if self.label is not None:
             return ("prompt", "completion", "label")
@@ -214,11 +233,15 @@ def _refuse_rivals(layout: Layout, rows: list[Row]) -> None:
         )
 
 
+def _lists_functions(tools: object) -> bool:
+    return isinstance(tools, str | list | dict) and "name" in str(tools) and "{" in str(tools)
+
+
 def _first(names: Iterable[str], present: Collection[str]) -> str | None:
     return next((name for name in names if name in present), None)
 
 
-def recognise(rows: list[Row], task: Task, text_field: str, chosen: Collection[str]) -> Layout | None:
+def recognise(rows: list[Row], task: Task, text_field: str, chosen: Collection[str], as_chat: bool) -> Layout | None:
     """
     Return the layout of a dataset, or `None` if it holds tokens or running text, which are trained on as they are.
 
@@ -227,13 +250,15 @@ def recognise(rows: list[Row], task: Task, text_field: str, chosen: Collection[s
             Its first rows.
         chosen (`Collection[str]`):
             The names that the user has settled with `dataset_columns`.
+        as_chat (`bool`):
+            Whether there is a system prompt for every row, so that plain strings are turns.
     """
     first = rows[0]
     names = best_layout(known_layouts(task, text_field), first, chosen)
     if names is None or (names[0] in _RARE_CHATS and not isinstance(first[names[0]], list)):
         raise UnknownLayout(first, task, text_field)
     if names[0] in TOKENS or (names == (text_field,) and isinstance(first[text_field], str | None)):
-        if GIVEN_SYSTEM in first:
+        if as_chat:
             raise ValueError(
                 f"`{names[0]}` is not a conversation, so it has no place for --system_prompt. Leave that out, or name a "
                 f'question and an answer in `{_OPTION}`, such as {{"question": "text", "answer": "your_column"}}.'
@@ -246,27 +271,42 @@ def recognise(rows: list[Row], task: Task, text_field: str, chosen: Collection[s
     if prompt not in (None, "prompt") and answers == ("chosen", "rejected"):
         if all(_holds_prompt(row, str(prompt)) for row in rows):
             prompt = None
-    if prompt in CHATS and not answers and task is Task.SFT and isinstance(first[prompt], list) and first[prompt]:
+    if (
+        prompt in CHATS
+        and not answers
+        and task in (Task.SFT, Task.ANSWERED)
+        and isinstance(first[prompt], list)
+        and first[prompt]
+    ):
         if starts_conversation(first[prompt][-1:]) and (answer := _first(ANSWERS, first)):
             answers = (answer,)
 
     own = [name for name in (prompt, *answers) if name is not None]
     is_plain = all(name in ("prompt", "completion", "chosen", "rejected") for name in own)
-    is_plain = is_plain and not any(isinstance(first[name], list | dict) for name in own)
+    is_plain = is_plain and all(
+        not isinstance(first[name], list | dict) or is_json_answer(first[name]) for name in own
+    )
     systems = (*SYSTEMS, "instructions") if prompt == "input" or "instructions" in chosen else SYSTEMS  # OpenAI's
     system, history = _first(systems, first), _first(["history"], first)
-    default_system = _first([GIVEN_SYSTEM], first)
-    is_chat = not is_plain or default_system is not None or any(name in chosen for name in (system, history) if name)
+    # Only a chat template has a place for these
+    has_tools = any(_lists_functions(row.get("tools")) for row in rows)
+    is_chat = not is_plain or as_chat or has_tools or any(name in chosen for name in (system, history) if name)
     is_question = prompt in QUESTIONS and prompt != "input" and isinstance(first[prompt], str | None)
     has_input = is_question and (
         prompt != "prompt" or "input" in chosen or not set(answers) <= {*_PAIRS[0], "completion"}
     )
     second = _first(["input"], first) if has_input else None
     tools = _first(TOOLS, first) if is_chat else None
-    layout = Layout(task, prompt, answers, is_chat, label, system, second, history, tools, default_system)
+    layout = Layout(task, prompt, answers, is_chat, label, system, second, history, tools)
 
     if prompt is None and "chosen" in names and "prompt" not in chosen:
         _refuse_unread_prompt(layout, rows)
     if layout.is_foreign and prompt in QUESTIONS and not chosen:
         _refuse_rivals(layout, rows)
     return layout
+
+
+def as_passed(row: Row) -> dict[str, Any]:
+    """A row as a reward function gets it: with the user's own columns, and its `prompt` as it was read."""
+    copies = {name.removeprefix(COPIED): value for name, value in row.items() if name.startswith(COPIED)}
+    return {name: value for name, value in row.items() if name == REFERENCE or not is_internal(name)} | copies

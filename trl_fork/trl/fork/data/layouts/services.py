@@ -86,6 +86,8 @@ def _from_parts(turn: Turn, parts: list[Any]) -> list[Turn]:
             content.append({"type": "text", "text": _one_of(part, "text", "refusal")})
         elif kind in (*_FILES, "input_image") and isinstance(body, dict):
             content.append(_media(kind.removeprefix("input_"), body))
+        elif kind in ("image", "video"):  # as the Qwen-VL cookbooks write it
+            content.append({"type": kind, **part})
         elif kind != "cachePoint":
             raise ValueError(
                 f"a turn has a part of the kind {kind!r}, which is not read. Give its text as a text part."
@@ -116,7 +118,7 @@ def _respelt(turn: Any, role: str) -> list[Any]:
     if "role" not in given and "text" in given:  # a block of a system prompt
         return [{"role": role, "content": given["text"]}] if role == "system" else [turn]
     parts = _one_of(given, "parts", "content")
-    if not isinstance(parts, list) or not any(map(_is_foreign, parts)):
+    if not isinstance(parts, list) or not any(map(_is_foreign, parts)) or given.get("role") == "tool":
         return [turn]
     return _from_parts({"role": role} | {key: item for key, item in given.items() if key != "parts"}, parts)
 

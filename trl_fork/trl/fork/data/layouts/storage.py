@@ -4,22 +4,22 @@ import base64
 import copy
 import json
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import datasets
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from datasets import Dataset, IterableDataset, Json, Value
+from datasets import Dataset, Image, IterableDataset, Json, Value, Video
 from datasets.features.features import FeatureType
 from datasets.fingerprint import Hasher
 
 from trl import __version__
 
-from ...common.escaping import escape
 from ..media.rows import Row
+from ..media.scanning import walk
 
-
-_WARNED = "trl warned: "
 
 # A user's own collator may read a dataset of another kind, which `is_readable` tells apart
 Data: TypeAlias = Dataset | IterableDataset
@@ -51,16 +51,6 @@ def column_names(dataset: Dataset | IterableDataset) -> list[str]:
     return dataset.column_names or list(next(iter(dataset), ()))
 
 
-def note_warnings(dataset: Dataset | IterableDataset, warnings: list[str]) -> None:
-    """Keep the warnings of loading a dataset in its description, which survives sampling, splitting and mixing."""
-    dataset.info.description = "\n".join(_WARNED + escape(text) for text in warnings)
-
-
-def noted_warnings(dataset: Data) -> list[str]:
-    lines = dataset.info.description.splitlines() if isinstance(dataset, Dataset | IterableDataset) else []
-    return [line.removeprefix(_WARNED) for line in dict.fromkeys(lines) if line.startswith(_WARNED)]
-
-
 def rows_of(batch: Row) -> Iterator[Row]:
     return (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
 
@@ -69,6 +59,44 @@ def map_rows(dataset: Dataset, function: Callable[..., object], key: object, **k
     """`Dataset.map`, cached under `key`, and under our version so that the cache does not outlive a change of code."""
     fingerprint = Hasher.hash((dataset._fingerprint, key, __version__))
     return dataset.map(function, new_fingerprint=fingerprint, **kwargs)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hide the progress bars of `datasets`, for a step that means nothing to the user."""
+    was_quiet = datasets.are_progress_bars_disabled()
+    datasets.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if not was_quiet:
+            datasets.enable_progress_bars()
+
+
+def with_columns(dataset: Dataset, added: Dataset) -> Dataset:
+    """
+    Put the columns of `added` beside those of `dataset`, and copy none of its images.
+
+    `datasets` first writes out a dataset that was shuffled or split. If that has images, the new columns are brought
+    into the order of the stored rows instead.
+    """
+    is_heavy = any(isinstance(item, Image | Video) or item == Value("binary") for item in walk(dataset.features))
+    if dataset._indices is None or not is_heavy:
+        with quietly():
+            return datasets.concatenate_datasets([dataset, added], axis=1)
+    indices = dataset._indices.column(0).to_numpy()
+    places = np.full(len(dataset.data), -1)
+    places[indices[::-1]] = np.arange(len(indices))[::-1]
+    spread = added.with_format("arrow")[:].take(pa.array(places, mask=places < 0))
+    stored = Dataset(dataset.data, dataset.info, fingerprint=Hasher.hash((dataset._fingerprint, "stored")))
+    joined = datasets.concatenate_datasets([stored, Dataset(spread, fingerprint=added._fingerprint)], axis=1)
+    return joined.select(indices, keep_in_memory=True)
+
+
+def without(dataset: Data, *names: str) -> Data:
+    """Remove those of the columns that `dataset` may have."""
+    known = dataset.column_names
+    return dataset.remove_columns([name for name in names if known is None or name in known])
 
 
 def restored(value: Any, feature: FeatureType | None) -> Any:
@@ -117,9 +145,20 @@ def with_exact_calls(turn: dict[str, Any]) -> dict[str, Any]:
     return turn | {"tool_calls": list(map(_stored_call, calls))} if calls and isinstance(calls, list) else turn
 
 
+def portable(value: Any) -> Any:
+    """What JSON can hold of a value. An image that is stored in the row becomes a data URL."""
+    if isinstance(value, dict) and value.keys() == {"bytes", "path"} and isinstance(value["bytes"], bytes | None):
+        return portable(value["bytes"]) or value["path"]
+    if isinstance(value, bytes):
+        return f"data:;base64,{base64.b64encode(value).decode()}"
+    if isinstance(value, dict):
+        return {key: portable(item) for key, item in with_exact_calls(value).items()}
+    return list(map(portable, value)) if isinstance(value, list) else value
+
+
 def stored(value: Any, feature: FeatureType | None) -> Any:
     """Encode a converted value for a column of the type `feature`."""
-    if feature == datasets.List(Json()):
+    if value is not None and feature == datasets.List(Json()):
         return [json.dumps(with_exact_calls(turn), default=_media_source) for turn in value]
     is_text = feature in (Value("string"), Json())
     return json.dumps(value, ensure_ascii=False) if is_text and isinstance(value, list | dict) else value

@@ -1,8 +1,10 @@
 """Bring the turns of a conversation, as other tools spell them, into the form that chat templates read."""
 
+import ast
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, TypedDict, cast
 
 from .services import Turn, usual_tools, usual_turns
@@ -28,6 +30,7 @@ LOSS_KEYS = ("weight", "loss", "loss_scale", "loss_weight", "train", "training",
 _PLAIN_ROLES = ("user", "assistant", "system")
 _PART_KEYS = ("train_detail", "training_detail")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 CALLS_KEY = "train_calls"  # the mark of a turn's tool calls, where it is not that of its text
 
 
@@ -83,12 +86,49 @@ def from_json(value: Any, name: str) -> Any:
         raise ValueError(f"its {name} must be JSON, but {value[:60]!r} is not ({error}). Correct it.") from error
 
 
+def are_parts(content: object) -> bool:
+    """Whether a turn's content is a list of parts, rather than some JSON that happens to be a list."""
+    return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+
+
+def is_json_answer(value: object) -> bool:
+    """Whether an answer is a JSON object, rather than a turn."""
+    return isinstance(value, dict) and value.keys().isdisjoint(("role", "from", "content", "parts"))
+
+
+def _arguments(value: Any) -> dict[str, Any]:
+    """Read a call's arguments, which may be JSON text, be encoded twice, or be spelt as Python prints them."""
+    arguments = value
+    with suppress(ValueError, SyntaxError):
+        while isinstance(arguments, str) and arguments.strip():
+            arguments = (ast.literal_eval if re.match(r"\s*\{\s*'", arguments) else json.loads)(arguments)
+    if arguments and not isinstance(arguments, dict):
+        raise ValueError(f"the arguments of a call must be a JSON object, but are {str(value)[:60]!r}. Correct them.")
+    return arguments or {}
+
+
+def _call(call: Any) -> dict[str, Any]:
+    """Respell a call as chat templates read it. Its arguments stay the JSON text that they are, if that is sound."""
+    function = call.get("function") or call if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not function.get("name"):
+        raise ValueError('a function call must look like {"name": "...", "arguments": {...}}. Correct it.')
+    keys = [key for key, value in function.items() if value is not None and key not in ("name", "type", "id", "index")]
+    given: Any = next((function[key] for key in ARGUMENT_KEYS if key in keys), None)
+    if given is None and keys:
+        raise ValueError(f"a call has {keys}, but no `arguments`. Put its arguments there.")
+    arguments = _arguments(given)
+    with suppress(TypeError, ValueError):
+        arguments = given if json.loads(given) == arguments else arguments
+    if function is not call:
+        rest = {key: value for key, value in function.items() if key not in ARGUMENT_KEYS}
+        return call | {"function": rest | {"arguments": arguments}}
+    known = {"id": call["id"]} if call.get("id") else {}
+    return {"type": "function", **known, "function": {"name": call["name"], "arguments": arguments}}
+
+
 def _tool_calls(value: Any) -> list[dict[str, Any]]:
     calls = from_json(value, "function call")
-    calls = calls if isinstance(calls, list) else [calls]
-    if not all(isinstance(call, dict) and "name" in call for call in calls):
-        raise ValueError('a function call must look like {"name": "...", "arguments": {...}}. Correct it.')
-    return [{"type": "function", "function": {"arguments": {}} | call} for call in calls]
+    return list(map(_call, calls if isinstance(calls, list) else [calls]))
 
 
 def _calling_turn(message: Turn) -> Turn:
@@ -104,8 +144,6 @@ def _with_parts(message: Turn, joins_text: bool) -> Turn:
     """Read the parts that keep their payload under `value`, as LLaMA-Factory's do."""
     message, parts = dict(message), []
     for part in message["content"]:
-        if not isinstance(part, dict) or "type" not in part:
-            raise ValueError("the `content` of a turn must be text, or a list of parts with a `type`. Correct it.")
         kind, value = part["type"], part.get("value")
         joins_text = joins_text or value is not None
         if value is None:
@@ -152,8 +190,14 @@ def _turn(original: object, joins_text: bool) -> Turn:
         message.setdefault("content", None)
     message["role"] = ROLES.get(message["role"].strip().lower(), message["role"])
     _settle_marks(message)
-    if isinstance(message.get("content"), list):
+    if are_parts(message.get("content")):
         message = _with_parts(message, joins_text)
+    elif isinstance(message.get("content"), list | dict):
+        if isinstance(message["content"], list) and message["role"] not in ("tool", "function_call"):
+            raise ValueError("the `content` of a turn must be text, or a list of parts with a `type`. Correct it.")
+        message["content"] = json.dumps(message["content"], ensure_ascii=False)
+    if message.get("tool_calls"):
+        message["tool_calls"] = _tool_calls(message["tool_calls"])
     if "function_call" in message:  # OpenAI's older form
         message["tool_calls"] = _tool_calls(message.pop("function_call"))
         message["content"] = message.get("content") or ""

@@ -14,6 +14,8 @@ from .video import Clip, load_video
 MEDIA_COLUMNS = ("image", "images", "video", "videos")
 CHAT_COLUMNS = ("prompt", "completion", "chosen", "rejected", "messages")
 
+IMAGE_FORMATS = ("png", "jpg", "jpeg", "webp", "bmp", "gif", "tif", "tiff")
+
 _KINDS = ("image", "video")
 _PART_KINDS = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}
 _PART_KINDS |= {"audio": "audio", "audio_url": "audio", "input_audio": "audio"}
@@ -53,6 +55,29 @@ class MediaRow:
         return [load_image(item) for item in self.images], [
             load_video(item, processor.video_processor) for item in self.videos
         ]
+
+
+def looks_like_image(value: object) -> bool:
+    """Whether a cell, under whatever name, holds an image or a list of them."""
+    if isinstance(value, list):
+        return bool(value) and all(map(looks_like_image, value))
+    if isinstance(value, dict):
+        is_stored = value.keys() == {"bytes", "path"}
+        return is_stored and (looks_like_image(value["path"]) or (value["bytes"] and not value["path"]))
+    if isinstance(value, str):
+        is_name = len(value) < 2000 and "\n" not in value
+        extension = value.partition("?")[0].rpartition(".")[2].lower() if is_name and "." in value else None
+        return extension in IMAGE_FORMATS or value.startswith("data:image/")
+    return hasattr(value, "getpixel")
+
+
+def media_sources(row: Row) -> list[Any]:
+    """The images and videos of a row in any layout, as they are given."""
+    parts = [part for value in row.values() for part in _parts(value)]
+    inside = [source for part in parts if (source := _source(part)) is not None]
+    columns = [row[name] for name in MEDIA_COLUMNS if row.get(name)]
+    named = [item for value in columns for item in (value if isinstance(value, list) else [value]) if item is not None]
+    return named or inside or [value for value in row.values() if looks_like_image(value)]
 
 
 def has_prefix_attention(processor: object) -> bool:
@@ -107,14 +132,6 @@ def _source(part: dict[str, Any]) -> Any:
     if key == "base64":
         return f"data:;base64,{part[key]}"
     return part[key]["url"] if isinstance(part[key], dict) and "url" in part[key] else part[key]
-
-
-def media_sources(row: Row) -> list[Any]:
-    """The images, videos and frames of a row, as they are given."""
-    parts = [part for column in CHAT_COLUMNS for part in _parts(row.get(column))]
-    given = [*_column(row, "image"), *_column(row, "video"), *map(_source, parts)]
-    flat = [item for source in given for item in (source if isinstance(source, list) else [source])]
-    return [item for item in flat if item is not None]
 
 
 def has_unlisted_media(row: Row) -> bool:

@@ -1,36 +1,31 @@
-"""Look through a dataset for media, and name the row that an error is about."""
+"""Look through a dataset for media."""
 
 import copy
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
 import datasets
-import numpy as np
 from datasets import Dataset, IterableDataset
-from datasets.fingerprint import Hasher
-from jinja2 import TemplateError
 
+from ...common.origins import Origin
 from .rows import CHAT_COLUMNS, MEDIA_COLUMNS, Row, has_media, has_unlisted_media
 
 
 NEEDS_VISION_MODEL = "The dataset is vision-related, so use a vision-language model with its processor."
-# The column that tells a collator where a row is in the dataset that the user passed
-ROW_INDEX = "trl_row_index"
 _STREAM_PEEK = 100
 
 RowTest = Callable[[Row], bool]
 
 
-def _walk(feature: Any) -> Iterator[Any]:
+def walk(feature: Any) -> Iterator[Any]:
     yield feature
     if isinstance(feature, dict | list):
         for child in feature.values() if isinstance(feature, dict) else feature:
-            yield from _walk(child)
+            yield from walk(child)
     elif isinstance(feature, datasets.List | datasets.LargeList):
-        yield from _walk(feature.feature)
+        yield from walk(feature.feature)
 
 
 def undecoded(dataset: Any) -> Any:
@@ -40,7 +35,9 @@ def undecoded(dataset: Any) -> Any:
     if isinstance(dataset, Dataset) and dataset.format["type"] == "custom":  # a transform expects decoded values
         return dataset
     features = copy.deepcopy(dataset.features)
-    media = [feature for feature in _walk(features) if isinstance(feature, datasets.Image | datasets.Video)]
+    media = [
+        feature for feature in walk(features) if isinstance(feature, datasets.Image | datasets.Video | datasets.Audio)
+    ]
     if not media:
         return dataset
     if isinstance(dataset, IterableDataset):
@@ -50,46 +47,6 @@ def undecoded(dataset: Any) -> Any:
     view = dataset.with_format(None)
     view.info.features = datasets.Features(features)  # the storage is the same, so a cast would only copy it
     return view
-
-
-def with_columns(dataset: Dataset, added: Dataset) -> Dataset:
-    """
-    Put the columns of `added` beside those of `dataset`, and copy none of its images.
-
-    `datasets` would first write out a dataset that was shuffled or split. So the new columns are brought into the order
-    of the stored rows instead.
-    """
-    if dataset._indices is None:
-        return datasets.concatenate_datasets([dataset, added], axis=1)
-    indices = dataset._indices.column(0).to_numpy()
-    places = np.zeros(len(dataset.data), dtype=np.int64)
-    places[indices[::-1]] = np.arange(len(indices))[::-1]
-    stored = Dataset(dataset.data, dataset.info, fingerprint=Hasher.hash((dataset._fingerprint, "stored")))
-    joined = datasets.concatenate_datasets([stored, added.select(places).flatten_indices()], axis=1)
-    return joined.select(indices, keep_in_memory=True)
-
-
-def _numbered(row: Row, index: int) -> Row:
-    return {ROW_INDEX: row.get(ROW_INDEX, index)}
-
-
-def with_row_index(dataset: Any) -> Any:
-    if isinstance(dataset, IterableDataset):
-        return dataset.map(_numbered, with_indices=True)
-    if not isinstance(dataset, Dataset) or ROW_INDEX in dataset.column_names or dataset.format["type"] == "custom":
-        return dataset
-    return with_columns(dataset, Dataset.from_dict({ROW_INDEX: np.arange(len(dataset))}))
-
-
-@contextmanager
-def naming_row(index: int | None, dataset_name: str | None = None) -> Iterator[None]:
-    """Start the message of a `ValueError` with the row that it is about."""
-    try:
-        yield
-    except (ValueError, TemplateError) as error:
-        cause = error if isinstance(error, ValueError) else f"the chat template refuses it ({error}). Correct the row."
-        row = "A row" if index is None else f"Row {index}"
-        raise ValueError(f"{row} of the {f'{dataset_name} ' if dataset_name else ''}dataset: {cause}") from error
 
 
 def _may_hold_media(name: str, feature: Any) -> bool:
@@ -121,7 +78,7 @@ def _refuse(dataset_name: str, remedy: str, test: RowTest, row: Row, index: int)
     column = next((name for name in MEDIA_COLUMNS if has_media({name: row.get(name)})), None)
     way_out = f' To train on the text alone, set `dataset_columns` to {{"{column}": null}}.' if column else ""
     raise ValueError(
-        f"Row {index} of the {dataset_name} dataset has an image, a video or audio that the model would never see. "
+        f"{Origin.of(row) or Origin(dataset_name, index)} has an image, a video or audio that the model would never see. "
         f"{remedy}{way_out}"
     )
 

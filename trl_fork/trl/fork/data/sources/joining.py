@@ -1,6 +1,5 @@
 """Make one dataset of several, whose rows keep the form that each has."""
 
-import base64
 import json
 import pickle
 from functools import partial
@@ -9,49 +8,12 @@ from typing import Any
 import datasets
 from datasets import Dataset, Features, Json, Value
 
-from trl.data_utils import extract_prompt, unpair_preference_dataset
-
-from ..layouts.known import READ_FROM
-from ..layouts.reader import Reader, Reading
-from ..layouts.storage import Data, column_names, map_rows, restored, with_exact_calls
+from ..layouts.storage import Data, column_names, map_rows, portable, quietly, restored
 from ..media.rows import Row
-from ..media.scanning import undecoded, with_columns
-from ..task import Task
+from ..media.scanning import undecoded
 
 
 _PACKED = "trl_packed"
-
-
-def _mark(value: str, row: Row) -> Row:
-    return {READ_FROM: value}
-
-
-def read_source(dataset: Data, reader: Reader, name: str) -> Reading:
-    """Read a source in its own layout, and mark its rows so that the trainer does not read them again."""
-    reading = reader(undecoded(dataset), name)
-    dataset, layout = reading.dataset, reading.layout
-    if reader.task is Task.KTO and "chosen" in column_names(dataset):
-        dataset = unpair_preference_dataset(
-            dataset if "prompt" in column_names(dataset) else dataset.map(extract_prompt)
-        )
-    mark = (layout.prompt or "chosen") if layout is not None and layout.is_chat else ""
-    if reading.has_text and isinstance(dataset, Dataset):
-        dataset = with_columns(dataset, Dataset.from_dict({READ_FROM: [mark] * len(dataset)}))
-    elif reading.has_text:
-        dataset = dataset.map(partial(_mark, mark))
-    reading.dataset = dataset
-    return reading
-
-
-def portable(value: Any) -> Any:
-    """What JSON can hold of a value. An image that is stored in the row becomes a data URL."""
-    if isinstance(value, dict) and value.keys() == {"bytes", "path"}:
-        return portable(value["bytes"]) or value["path"]
-    if isinstance(value, bytes):
-        return f"data:;base64,{base64.b64encode(value).decode()}"
-    if isinstance(value, dict):
-        return {key: portable(item) for key, item in with_exact_calls(value).items()}
-    return list(map(portable, value)) if isinstance(value, list) else value
 
 
 def _as_json(value: Any, name: str, features: Features | None) -> str | None:
@@ -101,8 +63,9 @@ def joined(sources: list[Data]) -> Data:
     alike = []
     for dataset in sources:
         if names := [name for name in dataset.column_names if len(kinds[name]) > 1]:
-            features = Features(dataset.features | dict.fromkeys(names, Json()))
+            features = Features(undecoded(dataset).features | dict.fromkeys(names, Json()))
             encode = partial(_encoded, names, dataset.features)
-            dataset = map_rows(dataset, encode, ("joined", names), features=features, desc="Mixing")
+            with quietly():
+                dataset = map_rows(undecoded(dataset), encode, ("joined", names), features=features)
         alike.append(dataset)
     return datasets.concatenate_datasets(alike)

@@ -1,17 +1,20 @@
-"""Size the sources, read them, hold some rows out, and say what each gives."""
+"""Load the sources, hold some of their rows out, and say what each gives."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
+import numpy as np
 from datasets import Dataset
 
+from trl.data_utils import extract_prompt, unpair_preference_dataset
+
 from ...common.escaping import escape, warn
-from ..layouts.reader import Reading
-from ..layouts.storage import Data
+from ...common.findings import DataFileError, Finding
+from ..layouts.storage import Data, column_names, quietly
 from ..task import Task
-from .joining import joined, read_source
-from .sources import Source
-from .splitting import hold_out
+from ..verdicts import indices_of
+from .draw import chosen
+from .joining import joined
+from .sources import Entry, Loading, Source, name_of
 
 
 _LISTED = 20
@@ -21,73 +24,135 @@ _LISTED = 20
 class Mixture:
     train: Data
     held_out: dict[str, Data]
+    findings: list[Finding]
     table: str
 
 
-def _in_fractions(sources: list[Source]) -> list[Data]:
+def _load(entries: list[Entry], loading: Loading, name: str) -> list[Source]:
+    """The files of a pattern are one source for each layout among them. One error names every file's bad rows."""
+    parts = []
+    for entry in entries:
+        own = loading.for_entry(entry)
+        parts += [(own, entry, paths) for paths in own.by_layout(entry.files()) or [[]]]
+    sources: dict[str, Source] = {}
+    errors = []
+    for number, (own, entry, paths) in enumerate(parts, 1):
+        key = name_of(entry, paths) if len(parts) > 1 else name
+        key += f"_{number}" if key in sources else ""
+        try:
+            sources[key] = own.source(entry, paths, key)
+            sources[key].fraction = entry.fraction
+        except DataFileError as error:
+            errors.append(str(error))
+    if errors:
+        raise DataFileError("\n".join(errors))
+    return list(sources.values())
+
+
+def _cut_to_fractions(sources: list[Source]) -> None:
     """As stock trl sizes them: the largest mixture that repeats no row, from the first rows of each source."""
     fractions = [source.fraction for source in sources if source.fraction is not None]
     if not fractions:
-        return [source.dataset for source in sources]
-    if len(fractions) < len(sources) or sources[0].size is None or min(fractions) < 0 or not any(fractions):
+        return
+    readings = [source.reading for source in sources]
+    if (
+        len(fractions) < len(sources)
+        or not isinstance(readings[0].dataset, Dataset)
+        or min(fractions) < 0
+        or not any(fractions)
+    ):
         raise ValueError("Give every source a positive `fraction`, or none. Streams take `max_rows` instead.")
     weights = [fraction / sum(fractions) for fraction in fractions]
-    total = min(len(source.dataset) / weight for source, weight in zip(sources, weights, strict=True) if weight)
-    return [source.dataset.take(round(weight * total)) for source, weight in zip(sources, weights, strict=True)]
+    total = min(len(reading.dataset) / weight for reading, weight in zip(readings, weights, strict=True) if weight)
+    for source, weight in zip(sources, weights, strict=True):
+        source.reading.dataset = source.reading.dataset.take(round(weight * total))
+        if source.sample is not None:
+            is_left = np.isin(np.asarray(source.lots.indices)[source.sample], indices_of(source.reading.dataset))
+            source.sample = source.sample[is_left]
 
 
-def _refuse_unlike(readings: dict[str, Reading], task: Task) -> None:
-    tokenized = [name for name, reading in readings.items() if not reading.has_text]
-    if 0 < len(tokenized) < len(readings):
+def _refuse_unlike(sources: list[Source], task: Task) -> None:
+    tokenized = [source.name for source in sources if not source.reading.has_text]
+    if 0 < len(tokenized) < len(sources):
         raise ValueError(f"{tokenized[0]} holds tokens, and other sources hold text. Give its text.")
-    plain = [name for name, reading in readings.items() if reading.layout and not reading.layout.is_chat]
-    if not task.answers and 0 < len(plain) < len(readings):
+    plain = [source.name for source in sources if not source.reading.is_chat]
+    if not task.answers and 0 < len(plain) < len(sources):
         raise ValueError(
             f"The prompts of {plain[0]} are plain text, and others are conversations, but a batch is generated in one "
             "form. Give it `dataset_columns: {question: prompt}`, which reads them as a user's turn."
         )
 
 
-def _count(dataset: Data) -> str:
+def _hold_out(sources: list[Source], size: float) -> None:
+    """Each source gives in proportion. A group that one of them holds out is held out of all."""
+    samples = [(source, source.sample) for source in sources if source.sample is not None]
+    if not samples:
+        return
+    total = sum(len(sample) for _, sample in samples)
+    share = size if size < 1 else size / total
+    held = np.concatenate([source.lots.held_groups(sample, share) for source, sample in samples])
+    if not len(held) or share <= 0 or round(share * total) >= total:
+        groups = set().union(*(np.asarray(source.lots.groups)[sample].tolist() for source, sample in samples))
+        raise ValueError(
+            f"--test_split_size {size:g} cannot be held out of {total:,} rows with {len(groups):,} different prompts or "
+            "images. Give a share between 0 and 1, or --dataset_eval_file."
+        )
+    for source, sample in samples:
+        is_held, whole = np.isin(np.asarray(source.lots.groups)[sample], held), source.reading.dataset
+        source.held_out = chosen(whole, source.lots, sample[is_held]) if is_held.any() else None
+        source.reading.dataset = chosen(whole, source.lots, sample[~is_held])
+
+
+def _unpaired(dataset: Data) -> Data:
+    """KTO would unpair all of a dataset or none."""
+    names = column_names(dataset)
+    if "chosen" not in names:
+        return dataset
+    with quietly():
+        return unpair_preference_dataset(dataset if "prompt" in names else dataset.map(extract_prompt))
+
+
+def _with_margins(sources: list[Data]) -> list[Data]:
+    """Beside sources that have margins, one that has none has 0."""
+    if not any("margin" in column_names(dataset) for dataset in sources):
+        return sources
+    with quietly():
+        return [dataset.map(lambda row: {"margin": row.get("margin", 0.0)}) for dataset in sources]
+
+
+def _count(dataset: Data | None) -> str:
     return "0" if dataset is None else f"{len(dataset):,}" if isinstance(dataset, Dataset) else "stream"
 
 
-def _table(lines: list[list[str]]) -> str:
-    shown = [["source", "read from", "rows", "skipped", "train", "eval"], *lines[:_LISTED]]
-    widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
-    text = [
-        "  ".join(f"{cell:{'<' if at < 2 else '>'}{widths[at]}}" for at, cell in enumerate(line)) for line in shown
-    ]
-    more = [f"and {len(lines) - _LISTED:,} more"] if len(lines) > _LISTED else []
+def _table(sources: list[Source]) -> str:
+    lines = [["source", "read from", "rows", "skipped", "train", "eval"]]
+    for source in sources[:_LISTED]:
+        counts = ["stream" if source.size is None else f"{source.size:,}", f"{len(source.findings.bad):,}"]
+        counts += [_count(source.reading.dataset), _count(source.held_out)]
+        lines.append([source.name, ", ".join(source.reading.columns), *counts])
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    text = ["  ".join(f"{cell:{'<>'[at > 1]}{widths[at]}}" for at, cell in enumerate(line)) for line in lines]
+    more = [f"and {len(sources) - _LISTED:,} more"] if len(sources) > _LISTED else []
     return "\n".join(map(escape, text + more))
 
 
-def mix(sources: list[Source], test_size: float | None = None, seed: int = 42) -> Mixture:
-    readings = {}
-    for source, dataset in zip(sources, _in_fractions(sources), strict=True):
-        if isinstance(dataset, Dataset) and not len(dataset):
-            warn(f"{source.name} gives no row to the mixture.")
-            continue
-        # A text model's template wants a turn of text parts as a string, and any other takes one
-        readings[source.name] = read_source(dataset, replace(source.reader, joins_text=True), source.name)
-        if len(readings) <= _LISTED:
-            readings[source.name].announced()
-    if not readings:
+def mix(entries: list[Entry], loading: Loading, name: str = "train") -> Mixture:
+    """`name` is that of a source that stands alone."""
+    sources, task = _load(entries, loading, name), loading.reader.task
+    _cut_to_fractions(sources)
+    for source in [source for source in sources if _count(source.reading.dataset) == "0"]:
+        warn(f"{source.name} gives no row.")
+        sources.remove(source)
+    if not sources:
         raise ValueError("No source has a row.")
-    reader = replace(sources[0].reader, columns=None)
-    _refuse_unlike(readings, reader.task)
-    whole = [reading.dataset for reading in readings.values()]
-    parts: list[Any] = (
-        [(item, None) for item in whole] if test_size is None else hold_out(whole, test_size, seed, reader)
-    )
-
-    lines, by_name = [], {source.name: source for source in sources}
-    held_out: dict[str, Data] = {}
-    for (name, reading), (train, test) in zip(readings.items(), parts, strict=True):
-        size, skipped = by_name[name].size, by_name[name].skipped
-        columns = reading.layout.columns if reading.layout else [reader.text_field if reading.has_text else "tokens"]
-        rows = "stream" if size is None else f"{size + skipped:,}"
-        lines.append([name, ", ".join(columns), rows, f"{skipped:,}", _count(train), _count(test)])
-        if test is not None:
-            held_out[name] = test
-    return Mixture(joined([train for train, _ in parts if train is not None]), held_out, _table(lines))
+    _refuse_unlike(sources, task)
+    if loading.draw.test_size is not None:
+        _hold_out(sources, loading.draw.test_size)
+    train = [source.reading.dataset for source in sources]
+    held_out = {source.name: source.held_out for source in sources if _count(source.held_out) != "0"}
+    if task is Task.KTO and len(sources) > 1:
+        train = list(map(_unpaired, train))
+    if task is Task.REWARD and len(sources) > 1:
+        train = _with_margins(train)
+    findings = [finding for source in sources for finding in source.findings.items]
+    return Mixture(joined(train), held_out, findings, _table(sources) if len(sources) > 1 else "")

@@ -1,43 +1,34 @@
-"""Load the entries of a mixture, from local files or through `datasets`."""
+"""Load the entries of a mixture, from local files or through `datasets`, and take each one's sample."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import datasets
-from datasets import Dataset
+import numpy as np
+from datasets import Dataset, Value
 
 from trl.scripts.utils import DatasetConfig
 
-from ..bad_rows import BadRows
-from ..files.batches import chunks, typical
+from ...common.findings import Findings
+from ...common.origins import ORIGIN
+from ..files.batches import Batches, as_given, chunks, typical
 from ..files.columns import Columns
-from ..files.documents import FORMATS
-from ..files.loader import is_data_file, load_data_file, paths_of
-from ..files.source import DataFile, DataFileError, format_of
-from ..layouts.reader import Reader
-from ..layouts.storage import Data
-from ..layouts.transforms import transform_dataset
-from ..media.rows import Row
+from ..files.documents import DOCUMENTS
+from ..files.folders import files_in
+from ..files.loader import Files, existing, is_data_file
+from ..files.source import DataFile, format_of
+from ..layouts.known import AS_GIVEN
+from ..layouts.reader import Reader, Reading
+from ..layouts.storage import Data, map_rows, quietly, restored, rows_of, with_columns
+from ..layouts.transforms import Transform
+from ..media.rows import IMAGE_FORMATS, Row
 from ..media.scanning import undecoded
-from ..task import Task
-from .additions import Addition, with_references
-from .sampling import sampled, with_strata
-
-
-Transform = Callable[[dict[str, Any]], Any]
-
-
-def layout_of(path: Path, columns: Columns, encoding: str | None) -> tuple[tuple[str, bool], ...]:
-    """The columns that a file is trained on, and whether each holds text. There are none if it cannot be read."""
-    try:
-        _, row, _ = typical(next(chunks(DataFile(path, encoding), columns)), columns)
-    except (LookupError, StopIteration, ValueError):
-        return ()
-    is_text = {columns.name(key): not isinstance(value, list | dict) for key, value in row.items()}
-    return tuple((name, is_text.get(name, True)) for name in columns.layout(row) or ())
+from ..verdicts import mapped, sifted, with_origins
+from .draw import Draw, Lots, chosen, sides_of_stream
 
 
 @dataclass
@@ -46,27 +37,55 @@ class Entry(DatasetConfig):
     An entry of `datasets`, whose `path` may also be a local file or a pattern.
 
     Args:
-        dataset_columns, dataset_transform (*optional*):
+        dataset_columns, dataset_transform, max_rows (*optional*):
             In place of the options of these names.
-        max_rows (`int`, *optional*):
-            The size of a seeded sample, in place of the option of this name.
     """
 
     dataset_columns: Mapping[str, str | None] | None = None
     dataset_transform: Any = None
     max_rows: int | None = None
 
+    def files(self) -> list[Path]:
+        """The local files that we read for it. There are none if `datasets` reads it."""
+        if is_data_file(self.path):
+            return existing(self.path)
+        return files_in(self) if Path(self.path).expanduser().is_dir() else []
+
 
 @dataclass
 class Source:
-    """The rows that are taken, how many it has in all unless it is a stream, and how many were bad."""
+    """
+    The rows that are taken of one source, as they are read.
+
+    Args:
+        size (`int`, *optional*):
+            The number of rows in all, unless it is a stream.
+        sample (`np.ndarray`, *optional*):
+            The lots that are taken, in the order of the draw, if there is one.
+        held_out (`Data`, *optional*):
+            Of a stream that cannot be ordered, the rows that are held out. `reading` has the others.
+    """
 
     name: str
-    dataset: Data
-    reader: Reader
+    reading: Reading
+    findings: Findings
+    lots: Lots
     size: int | None
-    skipped: int
-    fraction: float | None
+    sample: np.ndarray | None = None
+    held_out: Data | None = None
+    fraction: float | None = None
+
+
+def _given(features: Mapping[str, Any], row: Row) -> Row:
+    return {AS_GIVEN: as_given({name: restored(value, features.get(name)) for name, value in row.items()})}
+
+
+def _with_rows_as_given(dataset: Data) -> Data:
+    rows, give = undecoded(dataset), partial(_given, dataset.features or {})
+    if not isinstance(dataset, Dataset):
+        return mapped(rows, give, {AS_GIVEN: Value("string")})
+    with quietly():
+        return with_columns(dataset, map_rows(rows, give, AS_GIVEN, remove_columns=rows.column_names))
 
 
 @dataclass
@@ -74,112 +93,102 @@ class Loading:
     """
     How every source is loaded, unless its entry says otherwise.
 
-    A file's bad rows go into `skipped`, if that is given, and any other source's to `bad_rows`.
-    Each of `additions` gives the rows a column.
+    Args:
+        findings (`Findings`):
+            Each source gets a copy of its own.
+        keeps_given (`bool`):
+            Whether each row gets the column `AS_GIVEN`.
+        converts (`bool`):
+            Whether the rows are brought into trl's format, rather than left to the user's collator.
     """
 
     reader: Reader
-    seed: int = 42
+    findings: Findings = field(default_factory=Findings)
+    draw: Draw = Draw()
     streaming: bool = False
     encoding: str | None = None
-    transform: Transform | None = None
-    skipped: list[dict[str, Any]] | None = None
-    bad_rows: BadRows = BadRows()
-    max_rows: int | None = None
-    skip_rows: int | None = None
-    stratify_by: str | None = None
-    additions: Sequence[Addition] = ()
+    image_root: Path | None = None
+    transform: Transform = Transform()
+    keeps_given: bool = False
+    converts: bool = True
 
-    def _files(self, path: str | list[Path]) -> Data:
-        # An answer that is to be scored against is checked, and kept as typed, like one that is trained on
-        reader = self.reader.for_task(Task.SFT) if with_references in self.additions else self.reader
-        options = self.streaming, self.encoding, reader.text_field, reader.columns, self.transform, self.skipped
-        return load_data_file(path, reader.task, *options)
+    def for_entry(self, entry: Entry) -> "Loading":
+        reader = self.reader if entry.dataset_columns is None else replace(self.reader, columns=entry.dataset_columns)
+        transform = replace(self.transform, function=entry.dataset_transform or self.transform.function)
+        draw = self.draw if entry.max_rows is None else replace(self.draw, max_rows=entry.max_rows)
+        return replace(self, reader=reader, transform=transform, draw=draw)
 
-    def _by_layout(self, pattern: str) -> list[Any]:
-        paths, groups = paths_of(pattern), {}  # type: ignore[var-annotated]
-        for path in paths if len(paths) > 1 else ():
-            is_document = format_of(path) in FORMATS
-            layout = is_document or layout_of(path, Columns(self.reader, self.transform), self.encoding)
-            groups.setdefault(layout, []).append(path)
-        return list(groups.values()) if len(groups) > 1 else [pattern]
+    def _layout_of(self, path: Path) -> tuple[tuple[str, bool], ...]:
+        """The columns that a file is trained on, and whether each holds text. There are none if it cannot be read."""
+        columns = Columns(self.reader, self.transform)
+        try:
+            row = typical(next(chunks(DataFile(path, self.encoding), columns)), columns).row
+        except (LookupError, StopIteration, ValueError):
+            return ()
+        is_text = {columns.name(key): not isinstance(value, list | dict) for key, value in row.items()}
+        return tuple((name, is_text.get(name, True)) for name in columns.layout(row) or ())
+
+    def by_layout(self, paths: list[Path]) -> list[list[Path]]:
+        groups: dict[object, list[Path]] = {}
+        for path in paths:
+            is_alike = len(paths) == 1 or format_of(path) in (*DOCUMENTS, *IMAGE_FORMATS)
+            groups.setdefault(is_alike or self._layout_of(path), []).append(path)
+        return list(groups.values())
 
     def _from_datasets(self, entry: Entry) -> Data:
         options = {name: getattr(entry, name) for name in ("name", "data_dir", "data_files", "split")}
         dataset = datasets.load_dataset(entry.path, streaming=self.streaming, **options)
-        dataset = transform_dataset(dataset, self.transform, entry.path) if self.transform else dataset
-        return self._readable_rows(dataset, f"{entry.path} ({entry.split})") if self.bad_rows.skips else dataset
-
-    def _readable_rows(self, dataset: Data, name: str) -> Data:
-        read, causes = self.reader.row_reader(dataset, name), {}
-
-        def is_readable(row: Row, index: int) -> bool:
-            try:
-                read(row, index)
-                return True
-            except ValueError as error:
-                causes[index] = str(error)
-            if not isinstance(dataset, Dataset):
-                self.bad_rows.in_stream(causes, index, name)
-            return False
-
-        if not isinstance(dataset, Dataset):
-            return undecoded(dataset).filter(is_readable, with_indices=True)
-        kept = [index for index, row in enumerate(undecoded(dataset)) if is_readable(row, index)]
-        self.bad_rows(causes, len(dataset), name)
-        return dataset.select(kept)
+        return with_origins(dataset, f"{entry.path} ({entry.split})")
 
     def fits(self, entry: Entry) -> bool:
         """Whether the first rows of an entry have a layout that the reader knows."""
-        columns = Columns(self.reader, self.transform)
-        if is_data_file(entry.path):
-            return any(layout_of(path, columns, self.encoding) for path in paths_of(entry.path)[:1])
-        dataset = replace(self, transform=None)._from_datasets(entry).take(1)
-        dataset = transform_dataset(dataset, self.transform, entry.path) if self.transform else dataset
-        return columns.layout(next(iter(dataset), {})) is not None
+        if paths := entry.files():
+            return bool(self._layout_of(paths[0]))
+        rows = self._from_datasets(entry).take(1)
+        rows = self.transform.judged(rows) if self.transform else rows
+        return Columns(self.reader).layout(next(iter(rows), {})) is not None
 
-    def _with_additions(self, dataset: Data) -> Data:
-        for addition in self.additions:
-            dataset = addition(dataset, self.reader)
-        return dataset
+    def _read(self, dataset: Data, entry: Entry, findings: Findings, total: int | None) -> Reading:
+        if entry.columns is not None:
+            dataset = dataset.select_columns([*entry.columns, ORIGIN, *[AS_GIVEN] * self.keeps_given])
+        if not self.converts:
+            findings.settle(total or 0)
+            return Reading(dataset.remove_columns(ORIGIN))
+        return self.reader.read(dataset if isinstance(dataset, Dataset) else undecoded(dataset), findings, total)
 
-    def whole(self, entry: Entry) -> Data:
-        """Load all the rows of an entry, as an eval set is."""
-        return self._with_additions(
-            self._files(entry.path) if is_data_file(entry.path) else self._from_datasets(entry)
-        )
+    def source(self, entry: Entry, paths: list[Path], name: str) -> Source:
+        """Load `paths`, which are of one layout, or else the entry through `datasets`."""
+        findings = Findings(name, self.findings.accepted, self.findings.skips, self.findings.folder)
+        lots = Lots(entry.path, self.draw, self.reader)
+        total: int | None
+        if paths:
+            batches = Batches(Columns(self.reader, self.transform), lots.add if self.draw else None, self.keeps_given)
+            files = Files([DataFile(path, self.encoding, self.image_root) for path in paths], batches)
+            dataset, total = files.load(findings, self.streaming), files.total
+        else:
+            dataset = self._from_datasets(entry)
+            total = len(dataset) if isinstance(dataset, Dataset) else None
+            dataset = sifted(self.transform.judged(dataset), findings) if self.transform else dataset
+            dataset = _with_rows_as_given(dataset) if self.keeps_given else dataset
+            if total is None:
+                train, test = sides_of_stream(dataset, lots)
+                held_out = None if test is None else self._read(test, entry, findings, None).dataset
+                return Source(name, self._read(train, entry, findings, None), findings, lots, None, None, held_out)
+            for batch in undecoded(dataset).iter(256) if self.draw else ():
+                for row in rows_of(batch):
+                    lots.add(row)
+        sample = lots.sample() if self.draw else None
+        if sample is not None and len(sample) < len(lots.groups):
+            dataset = chosen(dataset, lots, sample)
+        return Source(name, self._read(dataset, entry, findings, total), findings, lots, total, sample)
 
-    def _source(self, entry: Entry, paths: Any) -> Source:
-        before = len(self.skipped or ())
-        dataset = self._from_datasets(entry) if paths is None else self._files(paths)
-        dataset = dataset if entry.columns is None else dataset.select_columns(entry.columns)
-        size = len(dataset) if isinstance(dataset, Dataset) else None
-        if self.stratify_by is not None:
-            dataset = with_strata(dataset, self.stratify_by, entry.path)
-        max_rows = self.max_rows if entry.max_rows is None else entry.max_rows
-        dataset = self._with_additions(sampled(dataset, max_rows, self.skip_rows, self.seed, entry.path))
-        path = Path(paths[0] if isinstance(paths, list) else entry.path)
-        stem = path.name.removesuffix(".gz").rpartition(".")[0] if paths else f"{path.name}_{entry.name or ''}"
-        name = re.sub(r"\W+", "_", stem).strip("_") or path.absolute().parent.name
-        return Source(name, dataset, self.reader, size, len(self.skipped or ()) - before, entry.fraction)
 
-    def sources(self, entries: list[Entry]) -> list[Source]:
-        """The files of a pattern are one source for each layout among them. One error names every file's bad rows."""
-        result: dict[str, Source] = {}
-        errors = []
-        for entry in entries:
-            reader = (
-                self.reader if entry.dataset_columns is None else replace(self.reader, columns=entry.dataset_columns)
-            )
-            own = replace(self, reader=reader, transform=entry.dataset_transform or self.transform)
-            for paths in own._by_layout(entry.path) if is_data_file(entry.path) else [None]:
-                try:
-                    source = own._source(entry, paths)
-                except DataFileError as error:
-                    errors.append(str(error))
-                    continue
-                source.name += f"_{len(result) + 1}" if source.name in result else ""
-                result[source.name] = source
-        if errors:
-            raise DataFileError("\n".join(errors))
-        return list(result.values())
+def name_of(entry: Entry, paths: list[Path]) -> str:
+    """What a source is called in a mixture's table and in its metrics."""
+    path = Path(entry.path)
+    if not paths or path.is_dir():
+        stem = f"{path.name}_{entry.name or ''}"
+    else:
+        is_whole = len(paths) == len(entry.files())
+        stem = (path if is_whole else paths[0]).name.removesuffix(".gz").rpartition(".")[0]
+    return re.sub(r"\W+", "_", stem).strip("_") or path.absolute().parent.name

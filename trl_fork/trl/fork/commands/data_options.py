@@ -1,0 +1,172 @@
+"""The data options of every command, and how the command line and a config settle them."""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from functools import wraps
+from typing import Any
+
+from trl.scripts.utils import ScriptArguments, TrlParser
+
+from .common_options import opening
+from .older_options import add_older_names
+
+
+_UNSET = object()
+_OF_A_DATASET = ("dataset_eval_file", "test_split_size", "max_rows", "skip_rows", "stratify_by")
+
+
+def is_file(name: str | None) -> bool:
+    from ..data.files.loader import is_data_file
+
+    return bool(name and is_data_file(name))
+
+
+@dataclass
+class FileScriptArguments(ScriptArguments):
+    """The data options of every command. `dataset_name` may also be a local file, or a pattern for several."""
+
+    dataset_eval_file: str | None = field(
+        default=None,
+        metadata={
+            "help": "File to evaluate on, beside local files or a mixture. Unless `eval_strategy` or "
+            "`eval_steps` is set, evaluation runs after each epoch."
+        },
+    )
+    dataset_encoding: str | None = field(
+        default=None,
+        metadata={"help": "Encoding of the data files, such as `cp1251`. If unset, it is detected."},
+    )
+    dataset_transform: str | None = field(
+        default=None,
+        metadata={"help": "A function, as file.py:function, that maps a row to one of a known layout, or to None."},
+    )
+    prompt_template: str | None = field(
+        default=None,
+        metadata={"help": "The user's turn of each row: text in which {column} stands for a cell."},
+    )
+    answer_template: str | None = field(
+        default=None,
+        metadata={"help": "The answer of each row: text in which {column} stands for a cell."},
+    )
+    image_root: str | None = field(
+        default=None,
+        metadata={"help": "The folder at which relative paths of images start. By default, that of the data file."},
+    )
+    system_prompt: str | None = field(
+        default=None,
+        metadata={"help": "The system prompt for the rows that have none: its text, or a file that holds it."},
+    )
+    max_rows: int | None = field(
+        default=None,
+        metadata={"help": "Take a seeded sample of this many rows of each source, before any are held out."},
+    )
+    skip_rows: int | None = field(
+        default=None,
+        metadata={"help": "Leave out the rows that --max_rows would take at this size, such as an earlier stage's."},
+    )
+    stratify_by: str | None = field(
+        default=None,
+        metadata={"help": "A column whose values each get an equal share of --max_rows and of --test_split_size."},
+    )
+
+
+def entry_of(given: Any) -> Any:
+    from ..data.sources.sources import Entry
+
+    if not isinstance(given, dict | str):
+        return Entry(**vars(given))
+    given = {"path": given} if isinstance(given, str) else given
+    known = [item.name for item in fields(Entry)]
+    if "path" not in given or given.keys() - known:
+        raise SystemExit(
+            f"error: an entry of `datasets` has the keys {list(given)}. It needs `path`, and may have {known[1:]}."
+        )
+    return Entry(**given)
+
+
+class FileParser(TrlParser):
+    """Takes several files and older names, and turns evaluation on when there are rows for it."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._option_string_actions["--dataset_name"].nargs = "+"
+        self.renamed = add_older_names(self)
+        self.configured: dict[str, Any] = {}
+
+    def format_help(self) -> str:
+        if "--learning_rate" not in self._option_string_actions:
+            return super().format_help()
+        self.usage = argparse.SUPPRESS  # it has hundreds of lines
+        return opening(self) + super().format_help()
+
+    def set_defaults_with_config(self, **options: Any) -> list[str]:
+        for old in self.renamed.keys() & options.keys():
+            if self.renamed[old] in options:
+                raise ValueError(f"The config has both `{self.renamed[old]}` and its older name `{old}`. Remove one.")
+        self.configured = {self.renamed.get(key, key): value for key, value in options.items()}
+        return super().set_defaults_with_config(**self.configured)
+
+    def _typed(self, args: Any) -> set[str]:
+        """The options that are on the command line itself."""
+        unset = argparse.Namespace(**{action.dest: _UNSET for action in self._actions})
+        return {name for name, value in vars(super().parse_known_args(args, unset)[0]).items() if value is not _UNSET}
+
+    def _overruled(self, options: argparse.Namespace, typed: set[str]) -> list[str]:
+        """The config's options that would take the place of what is typed, or cut it."""
+        names = ["test_split_size"] * ("dataset_eval_file" in typed) + ["dataset_eval_file"] * (
+            "test_split_size" in typed
+        )
+        if "dataset_name" not in typed:
+            return names
+        own = self.configured.get("dataset_name") or self.configured.get("datasets")
+        if "learning_rate" in options or options.dataset_name in (own, [own]):
+            return [*names, "datasets"]
+        if own is None and "baseline" in options and "test_split_size" in self.configured.keys() - typed:
+            raise SystemExit(
+                "error: the config holds rows out of a dataset that it does not name. To score those rows, repeat "
+                "--test_split_size. To score a whole file, give it as --dataset_eval_file."
+            )
+        return [*names, "datasets", *(["dataset_eval_file"] if own is None else _OF_A_DATASET)]
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        options, rest = super().parse_known_args(args, namespace)
+        typed = self._typed(args)
+        for name in set(self._overruled(options, typed)) - typed:
+            setattr(options, name, [] if name == "datasets" else None)
+        if isinstance(names := options.dataset_name, list):
+            if len(names) > 1 and (strays := [name for name in names if not is_file(name)]):
+                raise SystemExit(
+                    f"error: --dataset_name takes several local files, but {strays[0]!r} is not one. Remove it, or "
+                    "list the sources under `datasets:` in a --config file."
+                )
+            options.dataset_name = names[0] if len(names) == 1 else None
+            options.datasets = options.datasets or (names if len(names) > 1 else [])
+        options.datasets = list(map(entry_of, options.datasets))
+        has_eval_rows = options.dataset_eval_file or options.test_split_size is not None
+        if not has_eval_rows or "eval_strategy" not in options:
+            return options, rest
+        is_saving_set = (options.save_strategy, options.save_steps) != ("steps", 500)
+        if "eval_strategy" not in {*typed, *self.configured}:
+            follows_saving = options.load_best_model_at_end and is_saving_set and options.save_strategy == "steps"
+            if follows_saving and options.eval_steps is None:
+                options.eval_steps = options.save_steps
+            options.eval_strategy = "epoch" if options.eval_steps is None else "steps"
+        if options.load_best_model_at_end and not is_saving_set:  # only a model that was saved can be the best
+            options.save_strategy = options.eval_strategy
+            options.save_steps = options.eval_steps or options.logging_steps
+        return options, rest
+
+
+def with_data_options(make_parser: Callable[..., TrlParser]) -> Callable[..., TrlParser]:
+    """Decorate a training script's `make_parser`, so that it returns a `FileParser` with our data options."""
+
+    @wraps(make_parser)
+    def make(subparsers: Any = None, prog: str | None = None) -> TrlParser:
+        parser = make_parser(subparsers, prog)
+        if subparsers is not None:
+            return parser
+        groups = [FileScriptArguments if group is ScriptArguments else group for group in parser.dataclass_types]
+        return FileParser(groups, prog=prog)
+
+    return make
