@@ -1,9 +1,10 @@
 """Make a saved adapter load, with plain `from_pretrained`, as the model that was trained."""
 
 import copy
+import re
 import shutil
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import safetensors.torch
 import torch
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 MAGNITUDE = "lora_magnitude_vector"
 _WEIGHTS = "adapter_model.safetensors"
 _AS_TRAINED = "adapter_as_trained.safetensors"
+_FACTOR_A = r"(?P<start>(base_model\.model\.)?(?P<layer>.*)\.lora_(embedding_)?)A(?P<end>(\.weight)?)"
+_LEAVE_BASE = (True, False, "gaussian", "orthogonal", "eva")  # the initializations that loading need not repeat
 _VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)  # what `--max-lora-rank` takes, from its default on
 
 
@@ -51,17 +54,43 @@ def _subtract_start(model: "PeftModel", folder: Path) -> None:
     config.save_pretrained(folder)
 
 
-def _make_uniform(model: "PeftModel", folder: Path) -> None:
-    """Give every layer one rank and one alpha, since servers ignore `rank_pattern` and `alpha_pattern`."""
-    weights = safetensors.torch.load_file(folder / _WEIGHTS)
-    config = copy.deepcopy(model.active_peft_config)  # its `r` is the largest
-    for a in [name for name in weights if name.endswith(".lora_A.weight")]:
-        b, lacking = a.replace(".lora_A.", ".lora_B."), config.r - len(weights[a])
-        scaling = vars(model.get_submodule(a.removesuffix(".lora_A.weight")))["scaling"][model.active_adapter]
-        weights[a] = F.pad(weights[a], (0, 0, 0, lacking))
-        weights[b] = F.pad(weights[b] * (scaling * config.r / config.lora_alpha), (0, lacking))
-    safetensors.torch.save_file(weights, folder / _WEIGHTS, {"format": "pt"})
-    config.rank_pattern, config.alpha_pattern, config.inference_mode = {}, {}, True
+def _scaling(config: Any, alpha: float, rank: int) -> float:
+    return alpha / (rank**0.5 if config.use_rslora else rank)
+
+
+def _pad_to_one_rank(config: Any, path: Path) -> int:
+    """Give every layer the largest rank and the scaling of a layer that no pattern names. Return that rank."""
+    from peft.utils.other import get_pattern_key
+
+    weights = safetensors.torch.load_file(path)
+    factors = {name: match for name in weights if (match := re.fullmatch(_FACTOR_A, name))}
+    rank = max(len(weights[a]) for a in factors)
+    for a, match in factors.items():
+        b, own = f"{match['start']}B{match['end']}", len(weights[a])
+        alpha = config.alpha_pattern.get(get_pattern_key(config.alpha_pattern, match["layer"]), config.lora_alpha)
+        scale = _scaling(config, alpha, own) / _scaling(config, config.lora_alpha, config.r)
+        weights[a] = F.pad(weights[a].movedim(0, -1), (0, rank - own)).movedim(-1, 0).contiguous()
+        weights[b] = F.pad(scale * weights[b].movedim(1, -1), (0, rank - own)).movedim(-1, 1).contiguous()
+    safetensors.torch.save_file(weights, path, {"format": "pt"})
+    return rank
+
+
+def _make_uniform(folder: Path, is_checkpoint: bool) -> None:
+    """Servers scale every layer by `lora_alpha / r`, whatever `use_rslora` and the patterns say. Make that right."""
+    from peft import PeftConfig
+
+    config: Any = PeftConfig.from_pretrained(str(folder))
+    if config.peft_type != "LORA" or not (config.use_rslora or config.rank_pattern or config.alpha_pattern):
+        return
+    rank, scaling = config.r, _scaling(config, config.lora_alpha, config.r)
+    if config.rank_pattern or config.alpha_pattern:
+        if config.lora_bias or config.target_parameters or config.init_lora_weights not in _LEAVE_BASE:
+            return
+        if is_checkpoint:
+            shutil.copyfile(folder / _WEIGHTS, folder / _AS_TRAINED)
+        rank = _pad_to_one_rank(config, folder / _WEIGHTS)
+    config.r, config.lora_alpha, config.use_rslora = rank, scaling * rank, False
+    config.rank_pattern, config.alpha_pattern = {}, {}
     config.save_pretrained(folder)
 
 
@@ -72,26 +101,24 @@ def _name_magnitudes(folder: Path) -> None:
     safetensors.torch.save_file(named, folder / _WEIGHTS, {"format": "pt"})
 
 
-def _is_uneven_stack(model: "PeftModel") -> bool:
-    """A stack names each layer by its whole escaped path, which also marks one that an earlier release has saved."""
-    config = model.active_peft_config
-    layers = [*getattr(config, "rank_pattern", ()), *getattr(config, "alpha_pattern", ())]
-    return bool(layers) and all("\\." in layer for layer in layers)
-
-
 def warn_of_limits(model: "PeftModel", folder: Path) -> None:
     config = model.active_peft_config
     if config.peft_type != "LORA" or not model.can_generate() or not (folder / _WEIGHTS).is_file():
         return
     with safetensors.safe_open(folder / _WEIGHTS, "pt") as file:
-        has_more = any(".lora_" not in name for name in file.keys())
+        names = file.keys()
+    if any("vis" in name for name in names):
+        warn(
+            f"{folder} has a LoRA on the vision tower, which vLLM leaves off without `--enable-tower-connector-lora`. To "
+            "serve it anywhere, run `trl merge`."
+        )
     rank = type(config).from_pretrained(folder).r
-    if has_more:
+    if any(".lora_" not in name for name in names):
         warn(
             f"{folder} holds token rows or whole layers beside its LoRA, which vLLM and llama.cpp do not load as an "
             "adapter. To serve it with them, run `trl merge`."
         )
-    elif rank > _VLLM_RANKS[0] and ("is_stacked" in vars(model) or "adapter_start" in vars(model)):
+    elif rank > _VLLM_RANKS[0]:
         enough = next((size for size in _VLLM_RANKS if size >= rank), None)
         remedy = f"start it with `--max-lora-rank {enough}`, or run `trl merge`" if enough else "run `trl merge`"
         warn(f"The LoRA in {folder} has rank {rank}, which is past vLLM's default limit. To serve it there, {remedy}.")
@@ -109,9 +136,8 @@ def export_adapter(model: "PeftModel", folder: Path, is_checkpoint: bool) -> Non
     if getattr(model.active_peft_config, "use_dora", False) and (own / _WEIGHTS).is_file():
         _name_magnitudes(own)
     if is_checkpoint:
-        if _is_uneven_stack(model) and model.active_adapter == "default":
-            shutil.copyfile(folder / _WEIGHTS, folder / _AS_TRAINED)
-            _make_uniform(model, folder)
+        if name == "default" and (folder / _WEIGHTS).is_file():
+            _make_uniform(folder, is_checkpoint)
         return
     if name != "default" and (folder / name).is_dir():  # PEFT saves it in a subfolder, where nothing looks for it
         for file in ("adapter_config.json", _WEIGHTS) if "default" in model.peft_config else ():
@@ -120,12 +146,12 @@ def export_adapter(model: "PeftModel", folder: Path, is_checkpoint: bool) -> Non
         shutil.copytree(folder / name, folder, dirs_exist_ok=True)
     if "adapter_start" in vars(model):
         _subtract_start(model, folder)
-    if _is_uneven_stack(model):
-        _make_uniform(model, folder)
+    if (folder / _WEIGHTS).is_file():
+        _make_uniform(folder, is_checkpoint)
 
 
 def restore_stack(model: "PeftModel", checkpoint: str | Path) -> bool:
-    """Load a stack's weights as they were trained, if the checkpoint has them. Return whether it has."""
+    """Load the weights as they were before they got one rank, if the checkpoint has them. Return whether it has."""
     path = Path(checkpoint, _AS_TRAINED)
     if not (is_peft_model(model) and path.is_file()):
         return False

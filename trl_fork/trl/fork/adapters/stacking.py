@@ -226,7 +226,7 @@ def _stacked(model: "PeftModel", new_config: Any) -> Any:
         holds += [_Hold(owner, name, slice(None)) for name in names]
     for hold in holds:  # the fused LM head reads a weight without calling its module
         model.get_input_embeddings().register_forward_pre_hook(hold)
-    model.is_stacked, model.asked_targets = True, new_config.target_modules
+    model.asked_targets = new_config.target_modules
     return model
 
 

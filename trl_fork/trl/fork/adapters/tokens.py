@@ -163,6 +163,17 @@ def _with_rows(model: PreTrainedModel, config: Any, tokens: list[int], is_sharde
     return config
 
 
+def keeping_ties(model: PreTrainedModel, config: Any) -> Any:
+    """PEFT would train a tied embedding and head as two copies, of which some converters read only one."""
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    names = {path.rpartition(".")[2] for path, module in model.named_modules() if module in ends}
+    is_tied = not is_peft_model(model) and ends[1] is not None and ends[0].weight is ends[1].weight
+    if is_tied and hasattr(config, "ensure_weight_tying") and names <= set(config.modules_to_save or ()):
+        config = copy.deepcopy(config)
+        config.ensure_weight_tying = True
+    return config
+
+
 def _has_zero3(args: TrainingArguments) -> bool:
     return args.deepspeed_plugin is not None and args.deepspeed_plugin.zero_stage == 3
 

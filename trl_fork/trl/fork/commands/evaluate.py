@@ -65,6 +65,7 @@ def _conditions(job: Job, rows: EvalRows) -> dict[str, Any]:
         "data": rows.digest(options.dataset_text_field),
         "media": rows.media,
         "rewards": rewards or None,
+        "chat_template": job.serving.chat_template and digest(job.serving.chat_template).hex(),
         "generation_kwargs": kwargs,
         "seed": options.seed if isinstance(kwargs, dict) and kwargs.get("do_sample") else None,
     }
@@ -133,12 +134,16 @@ def evaluate(options: EvaluateArguments, mixture: DatasetMixtureConfig) -> str:
     result, baseline = results[0], results[1] if len(results) > 1 else None
     comparison = {}
     if baseline is not None:
-        comparison = {"difference": compare(result, baseline, rows), "baseline": summary_of(baseline)}
-    summary = summary_of(result) | run | {"vocabulary": result.vocabulary, "is_policy": result.is_policy} | comparison
+        comparison = {"difference": compare(result, baseline, rows), "baseline": summary_of(baseline, rows)}
+    summary = (
+        summary_of(result, rows) | run | {"vocabulary": result.vocabulary, "is_policy": result.is_policy} | comparison
+    )
     job.refuse_to_replace(outputs, "--output_dir", options.overwrite)  # another run may have ended since
     write_results(folder, summary, rows, result, baseline)
     job.journal.discard()
-    return f"{len(rows):,} rows\n{_table(summary)}"
+    count = rows.conversations[-1] + 1
+    turns = f", with {len(rows):,} turns that are scored" if count < len(rows) else ""
+    return f"{count:,} rows{turns}\n{_table(summary)}"
 
 
 def main(argv: list[str]) -> int:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from accelerate import PartialState
 from torch.distributed import run as torchrun
+from transformers import AutoTokenizer
 
 from trl.cli.commands import get_commands
 from trl.cli.commands.training import TrainingCommand
@@ -27,6 +28,7 @@ from ..data.task import Task
 from ..evaluation.candidate import Candidate, Serving, is_reward_model
 from ..evaluation.loop import Journal, Loop
 from ..evaluation.rows import EvalRows
+from ..hooks.options import template_path
 from .data_options import FileParser, FileScriptArguments
 from .file_arguments import load_rows, warn_of_other_draw
 from .functions import load_reward_function
@@ -41,6 +43,9 @@ def option(default: Any, text: str, **metadata: Any) -> Any:
 class InferenceArguments(FileScriptArguments):
     model_name_or_path: str | None = option(None, "A model, or an adapter.")
     dataset_columns: dict[str, Any] | str | None = option(None, "As in `trl sft`.")
+    chat_template_path: str | None = option(
+        None, "As in `trl sft`: the chat template of the model and of any baseline."
+    )
     dataset_text_field: str = option("text", "As in `trl sft`.")
     skip_bad_rows: bool = option(False, "As in `trl sft`.")
     accept_label_findings: list[str] | None = option(None, "As in `trl sft`.")
@@ -78,6 +83,13 @@ def _listed(files: Any) -> list[str]:
     return [files] if isinstance(files, str) else list(files or ())
 
 
+def _chat_template(name: str | None) -> str | None:
+    path = template_path(name)
+    if path is not None and path.endswith((".jinja", ".j2")):
+        return Path(path).read_text(encoding="utf-8")
+    return path and AutoTokenizer.from_pretrained(path).get_chat_template()
+
+
 def _serving(options: InferenceArguments, journal: Journal) -> Serving:
     on_cpu = not torch.accelerator.is_available()
     state = PartialState(cpu=on_cpu)
@@ -93,7 +105,9 @@ def _serving(options: InferenceArguments, journal: Journal) -> Serving:
         raise ValueError(f'--max_tokens_per_pass must be at least 1, or "auto". Got {budget!r}.')
     kwargs: Any = options.generation_kwargs or {}
     tokens = None if budget == "auto" else int(budget)  # with no budget, a batch is cut only if it does not fit
-    return Serving(loop, loading, options.per_device_eval_batch_size, kwargs, options.prefix_sharing, tokens)
+    template, accepted = _chat_template(options.chat_template_path), options.accept_label_findings or ()
+    size = options.per_device_eval_batch_size
+    return Serving(loop, loading, size, kwargs, options.prefix_sharing, tokens, template, accepted)
 
 
 class Job:

@@ -2,13 +2,20 @@
 
 import argparse
 import gc
+import json
+import re
+import shutil
 import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 import transformers
+from transformers.utils import cached_file
 
 from trl.trainer.utils import create_model_from_path
 
@@ -35,12 +42,30 @@ def _dequantized(path: str, architecture: Any, **kwargs: Any) -> Any:
         ) from error
 
 
-def _save(model: Any, folder: Path, options: dict[str, Any]) -> None:
+def _unloaded_tensors(model: Any, base_file: Callable[[str], str | None]) -> dict[str, torch.Tensor]:
+    """The base's tensors that transformers passes over, such as those for multi-token prediction."""
+    patterns = model._keys_to_ignore_on_load_unexpected or ()
+    tensors: dict[str, torch.Tensor] = {}
+    index = base_file("model.safetensors.index.json") if patterns else None
+    names = set(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else ["model.safetensors"]
+    for path in filter(None, map(base_file, names if patterns else ())):
+        with safetensors.safe_open(path, "pt") as file:
+            keys = [key for key in file.keys() if any(re.search(pattern, key) for pattern in patterns)]
+            tensors |= {key: file.get_tensor(key) for key in keys}
+    return tensors
+
+
+def _save(model: Any, folder: Path, config: Any, options: dict[str, Any]) -> None:
+    """`config` is the adapter's. What we do not change is carried over from its base."""
+    place = {"revision": config.revision, "token": options["token"], "_raise_exceptions_for_missing_entries": False}
+    base_file = partial(cached_file, config.base_model_name_or_path, **place)
     if (processor := saved_processor(model, **options)) is not None:
         processor.save_pretrained(folder)
         if model.can_generate():
             add_stop_token(model, getattr(processor, "tokenizer", processor).eos_token_id)
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, state_dict=_unloaded_tensors(model, base_file) | model.state_dict())
+    if vocabulary := base_file("tokenizer.model"):
+        shutil.copyfile(vocabulary, folder / "tokenizer.model")
 
 
 def merge(folder: str, output_dir: str, dtype: str, trust_remote_code: bool, token: str | None = None) -> str:
@@ -75,7 +100,7 @@ def merge(folder: str, output_dir: str, dtype: str, trust_remote_code: bool, tok
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent) as scratch:
         written = Path(scratch, "model")
-        _save(model, written, options)
+        _save(model, written, config, options)
         copy_draw_mark(Path(folder), written)
         del model
         gc.collect()  # or two models would be held at once

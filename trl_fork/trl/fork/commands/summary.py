@@ -81,6 +81,7 @@ def _data_flags(script_args: FileScriptArguments, args: Any, mixture: DatasetMix
     text_field = getattr(args, "dataset_text_field", "text")
     flags |= {
         "dataset_columns": args.dataset_columns,
+        "chat_template_path": getattr(args, "chat_template_path", None),
         "skip_bad_rows": args.skip_bad_rows or None,
         "accept_label_findings": args.accept_label_findings,
         "dataset_text_field": text_field if text_field != "text" else None,

@@ -6,11 +6,10 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
-
 from trl.trainer.utils import get_callable_name
 
 from ..data.media.rows import Row
+from .responses import ResponseParser
 
 
 RewardFunction = Callable[..., Any]
@@ -48,12 +47,13 @@ def by_unique_name(functions: Sequence[RewardFunction]) -> dict[str, RewardFunct
 
 
 def reward_arguments(
-    tokenizer: PreTrainedTokenizerBase,
+    parser: ResponseParser,
     rows: Sequence[Row],
     prompt_ids: list[list[int]],
     completion_ids: list[list[int]],
 ) -> dict[str, Any]:
     """Return the keyword arguments for some completions, each of which has its row in `rows`."""
+    tokenizer = parser.tokenizer
     columns = {key: [row.get(key) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)}
     prompts = columns.pop("prompt", None) or tokenizer.batch_decode(prompt_ids, skip_special_tokens=True)
     texts = tokenizer.batch_decode(completion_ids, skip_special_tokens=True)
@@ -64,7 +64,7 @@ def reward_arguments(
     return columns | {
         "prompts": prompts,
         "prompt_endings": tokenizer.batch_decode([ids[-_ENDING:] for ids in prompt_ids]),
-        "completions": completions,
+        "completions": list(map(parser.for_rewards, completions, rows, completion_ids, prompt_ids)),
         "completion_ids": completion_ids,
         "trainer_state": None,
         "log_extra": lambda column, values: None,  # it fills GRPO's table of training completions

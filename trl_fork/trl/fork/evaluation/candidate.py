@@ -1,7 +1,7 @@
 """A model as a server would load it, and what it makes of some rows."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,8 @@ from trl.trainer.utils import add_fused_lm_head, get_config_model_id
 from ..adapters.folders import has_file, is_adapter_folder
 from ..adapters.merging import Rounding, merged
 from ..adapters.stages import load_processor, load_stage
+from ..adapters.stops import add_stop_token, end_of_turn
+from ..checks.labels.text_rules import TextRules
 from ..common.isolation import generating
 from ..common.origins import Origin
 from ..compute.layers import fast_layers
@@ -25,7 +27,9 @@ from ..compute.passes.budget import Budget
 from ..compute.passes.inference import Inference
 from ..compute.sharing.support import set_prefix_sharing, sharing_of
 from ..data.example import digest
+from ..data.task import Task
 from ..tokens.collate import TRAINED, Batcher, joined
+from ..tokens.encoder import Encoder
 from ..tokens.positions import position_limit
 from ..tokens.render import Encoded, Renderer
 from .decoding import Answer, Decoder, generation_config
@@ -65,7 +69,11 @@ def _contents(rows: list[Encoded]) -> list[bytes]:
 
 @dataclass
 class Serving:
-    """How models are run. `loading` are arguments of `from_pretrained`, and `budget` the most tokens of a pass."""
+    """
+    How models are run. `loading` are arguments of `from_pretrained`, and `budget` the most tokens of a pass.
+
+    `chat_template` takes the place of each language model's own, and `accepted` are codes of findings.
+    """
 
     loop: Loop
     loading: dict[str, Any]
@@ -73,6 +81,8 @@ class Serving:
     generation_kwargs: dict[str, Any]
     shares_prefixes: bool
     budget: int | None
+    chat_template: str | None = None
+    accepted: Collection[str] = ()
 
 
 class Candidate:
@@ -86,6 +96,9 @@ class Candidate:
             add_fused_lm_head(self.model.get_base_model() if is_peft_model(self.model) else self.model)
         trust = serving.loading["trust_remote_code"]
         processor = load_processor(self.model, get_config_model_id(self.model.config), trust_remote_code=trust)
+        if serving.chat_template is not None and not self.is_reward_model:
+            processor.chat_template = serving.chat_template
+            add_stop_token(self.model, end_of_turn(processor))
         self.renderer = Renderer(processor)
         self.renderer.beside_media = self.renderer.is_vlm and rows.has_media
         self.inference = Inference(Budget.of(serving.budget))
@@ -115,12 +128,23 @@ class Candidate:
                     f"{origin} has {length:,} tokens{more}, but {self.path} reads only {limit:,}. {remedy}"
                 )
 
+    def _refuse_lost(self, rows: list[Encoded], origins: Origins) -> None:
+        """A model that is not shown all of a row cannot be compared with one that is."""
+        if self.is_reward_model or "content_lost" in self.serving.accepted:
+            return
+        rules = TextRules(Encoder(Task.SFT, self.renderer))
+        for row, origin in zip(rows, origins, strict=True):
+            for fault in rules.lost(row):
+                remedy = "Give --chat_template_path, or --accept_label_findings content_lost."
+                raise ValueError(f"{origin}: with {self.path}, {fault.cause} {remedy}")
+
     @torch.no_grad()
     def _each_sequence(
         self, label: str, rows: list[Encoded], origins: Origins, score: Callable[[dict[str, Any], Tensor], list[Any]]
     ) -> list[list[Any]]:
         """`score` takes the model's inputs and the mask of what is scored, and returns a result for each sequence."""
         self._refuse_long(rows, origins)
+        self._refuse_lost(rows, origins)
 
         def work(batch: list[int]) -> list[list[Any]]:
             tokens, media = Batcher(self.renderer)(
@@ -162,8 +186,9 @@ class Candidate:
         """Return `count` answers to each question in turn. They stop only where the saved model does."""
         kwargs = {"eos_token_id": self.model.generation_config.eos_token_id} | self.serving.generation_kwargs
         config = generation_config(self.model, self.renderer.tokenizer, kwargs)
-        prompts = [question.encoded for question in questions]
-        self._refuse_long(prompts, [question.origin for question in questions], config.max_new_tokens)
+        prompts, origins = [question.encoded for question in questions], [question.origin for question in questions]
+        self._refuse_long(prompts, origins, config.max_new_tokens)
+        self._refuse_lost(prompts, origins)
         decoder = Decoder(self.model, self.renderer, config, self.inference, self.loop, self.serving.batch_size)
         with generating(None, self.model, config), fast_layers(self.model, fuses_norms=False):
             return decoder.answers(questions, count, (self.version, _contents(prompts), kwargs, count))

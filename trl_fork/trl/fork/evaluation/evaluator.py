@@ -13,6 +13,7 @@ from trl.trainer.utils import pad
 from ..common.isolation import forked_rng, generating
 from ..compute.passes.inference import inference_of
 from ..tokens.render import Renderer
+from .answers import call_scores
 from .decoding import Answer, Decoder, generation_config
 from .loop import Loop
 from .metrics import resolve_metrics
@@ -33,6 +34,9 @@ def _text_metrics(questions: list[Question], answers: list[Answer], entries: Any
     scored = [(item, answer) for item, answer in zip(questions, answers, strict=True) if item.reference is not None]
     columns = [question.columns for question, _ in scored]
     predictions, references = [answer.text for _, answer in scored], [str(item.reference) for item, _ in scored]
+    has_tools = any(question.encoded.example.template_kwargs.get("tools") for question, _ in scored)
+    for name, values in call_scores(predictions, references, has_tools).items():
+        metrics[name] = fmean(value for value in values if value is not None)
     for metric in resolve_metrics(entries) if scored else ():
         scores = metric.score(predictions, references, columns)
         if taken := scores.keys() & {*metrics, "loss"}:

@@ -6,13 +6,14 @@ from pathlib import Path
 
 from ..adapters.folders import has_file
 from ..common.escaping import warn
+from ..data.layouts.known import TURN
 from .output import REWARD, Record, apart_from, finite, whole_file, write_jsonl
 from .results import Result
 from .rows import EvalRows, given
 
 
 RESULT_FILES = ("metrics.json", "rows.jsonl", "baseline_rows.jsonl")
-_LATER_FIELDS = ("media", "rewards", "seed")  # of metrics.json
+_LATER_FIELDS = ("media", "rewards", "seed", "chat_template")  # of metrics.json
 _MEASURES = {"loss", "tokens", "bytes", "chosen_score", "rejected_score", "never_stopped", "length"}
 _MEASURES |= {"prompt", "prediction", "reasoning", "reference"}
 
@@ -20,6 +21,7 @@ _MEASURES |= {"prompt", "prediction", "reasoning", "reference"}
 def _records(result: Result, rows: EvalRows) -> Iterable[Record]:
     for at, (row, origin) in enumerate(zip(rows, rows.origins, strict=True)):
         record: Record = {"row": origin.index, "origin": str(origin)}
+        record |= {"turn": row[TURN]} if TURN in row else {}
         record |= {name: values[at] for name, values in result.measures.items()}
         for name, score in result.scores.items():
             record[name] = float(score.values[at]) if score.weights[at] else None

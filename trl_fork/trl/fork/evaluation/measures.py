@@ -6,6 +6,7 @@ from typing import Any
 
 from ..common.origins import Origin, naming
 from ..data.example import Example
+from ..data.layouts.known import TURN
 from ..data.layouts.turns import text_of
 from ..data.media.rows import Row
 from ..data.task import Task
@@ -60,13 +61,14 @@ def _answer_bytes(example: Example) -> int:
 
 
 def losses(candidate: Candidate, text_field: str, rows: list[Row]) -> Measures:
-    encoded, origins = _encoded(rows, Encoder(Task.SFT, replace(candidate.renderer, assistant_only=True), text_field))
-    totals = [row[0] for row in candidate.log_probs(encoded, origins)]
-    return {
-        "loss": [-logp / count if count else None for logp, count in totals],
-        "tokens": [count for _, count in totals],
-        "bytes": [_answer_bytes(row.example) for row in encoded],
-    }
+    """A conversation's loss is in its first row."""
+    whole = [row for row in rows if TURN not in row]
+    encoded, origins = _encoded(whole, Encoder(Task.SFT, replace(candidate.renderer, assistant_only=True), text_field))
+    scored = zip(candidate.log_probs(encoded, origins), encoded, strict=True)
+    totals = ((logp, count, _answer_bytes(item.example)) for [(logp, count)], item in scored)
+    logps, counts, sizes = zip(*((0.0, 0, 0) if TURN in row else next(totals) for row in rows), strict=True)
+    means = [-logp / count if count else None for logp, count in zip(logps, counts, strict=True)]
+    return {"loss": means, "tokens": list(counts), "bytes": list(sizes)}
 
 
 def _generations(questions: list[Question], answers: list[Answer]) -> Measures:

@@ -1,7 +1,7 @@
 """Cut rows into the prompt that inference would use and the reference answer."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,13 +11,14 @@ from trl.data_utils import common_prefix_length
 
 from ..common.origins import Origin, naming
 from ..data.example import Example
-from ..data.layouts.known import is_internal
+from ..data.layouts.known import TURN, is_internal
 from ..data.layouts.storage import Data, is_readable
-from ..data.layouts.turns import text_of
+from ..data.layouts.turns import is_masked, text_of
 from ..data.media.loading import image_size
 from ..data.media.rows import MEDIA_COLUMNS
 from ..data.task import Task
 from ..tokens.render import Encoded, Renderer, Tokens
+from .answers import scored_text
 from .responses import ResponseParser
 
 
@@ -61,16 +62,29 @@ def other_columns(row: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in row.items() if key not in _CONSUMED and not is_internal(key)}
 
 
+def scored_turns(row: Any) -> Iterator[Any]:
+    """Yield a row and, after it, a copy for each other turn of its conversation that calls a tool."""
+    yield row
+    own = row.get("completion") or row.get("messages") if isinstance(row, Mapping) else None
+    if not isinstance(own, list) or not any(turn.get("tool_calls") for turn in own):
+        return
+    example = Example.from_text(row, Task.SFT)
+    scored = len(example.question().prompt)
+    for index, turn in enumerate(example.answers[0], len(example.prompt)):
+        if turn.get("tool_calls") and index not in (0, scored) and not is_masked(turn):
+            yield {**row, TURN: index}
+
+
 class QuestionBuilder:
     def __init__(self, renderer: Renderer, task: Task, needs_reference: bool) -> None:
         self.renderer, self.tokenizer = renderer, renderer.tokenizer
         self.task, self.needs_reference = task, needs_reference
         self.parser = ResponseParser(renderer)
 
-    def _from_chat(self, example: Example) -> Question | None:
+    def _from_chat(self, example: Example, index: int | None) -> Question | None:
         turns = example.prompt + (example.answers[0] if example.answers else [])
         is_open = not example.prompt and not self.needs_reference and turns[-1]["role"] != "assistant"
-        example = example.at_turn(len(turns) if is_open else len(example.question().prompt))
+        example = example.at_turn(index or (len(turns) if is_open else len(example.question().prompt)))
         if not example.prompt:
             return None
         turns, answer = example.prompt, example.answers[0][0] if example.answers else None
@@ -79,16 +93,17 @@ class QuestionBuilder:
             return question
         question.written = text_of(answer)
         if answer.get("tool_calls"):  # only the template can spell these
+            self.parser.refuse_unread_calls()
             whole = self.renderer.render([*turns, answer], **example.template_kwargs)
             prompt_ids, ids = self.tokenizer([question.prompt.text, whole], add_special_tokens=False)["input_ids"]
             start = common_prefix_length(prompt_ids, ids)
             question.written = self.tokenizer.decode(ids[start:], skip_special_tokens=True).strip()
-        question.reference = self.parser.expected(answer, question.written)
+        question.reference = scored_text(answer)
         return question
 
     def _from_text(self, example: Example) -> Question:
         answer = example.answers[0].removesuffix(self.tokenizer.eos_token or "") if example.answers else None
-        reference = None if answer is None else self.parser.expected({}, answer)
+        reference = None if answer is None else scored_text(answer)
         return Question(self.renderer.prompt(example), reference, answer)
 
     def _from_ids(self, prompt: list[int], answer: list[int] | None) -> Question:
@@ -98,7 +113,7 @@ class QuestionBuilder:
             eos = self.tokenizer.eos_token_id
             answer = answer[: answer.index(eos)] if eos in answer else answer
             question.written = self.tokenizer.decode(answer, skip_special_tokens=True)
-            question.reference = self.parser.expected({}, question.written)
+            question.reference = scored_text(question.written)
         return question
 
     def _from_labels(self, row: Mapping[str, Any]) -> Question | None:
@@ -119,7 +134,7 @@ class QuestionBuilder:
         if is_pair or any(row.get(name) is not None for name in ("prompt", "messages", "conversations")):
             task = Task.SFT if self.task.answers and not is_pair else self.task
             example = Example.from_row(row, self.renderer.processing_class, task)
-            return self._from_chat(example) if example.is_chat else self._from_text(example)
+            return self._from_chat(example, row.get(TURN)) if example.is_chat else self._from_text(example)
         if "prompt_ids" in row:
             return self._from_ids(list(row["prompt_ids"]), list(row["chosen_ids"]) if "chosen_ids" in row else None)
         return self._from_labels(row) if "input_ids" in row else None

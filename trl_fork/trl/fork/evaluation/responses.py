@@ -1,79 +1,101 @@
-"""Take a response apart into its reasoning and the answer that is scored."""
+"""Take a response apart into its reasoning, its text and its calls."""
 
 import copy
-import json
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+from jinja2 import TemplateError
 
+from trl import chat_template_utils
 from trl.chat_template_utils import add_response_schema, parse_response
 
-from ..data.layouts.turns import text_of
+from ..data.example import Example
+from ..data.layouts.known import REFERENCE
+from ..data.layouts.turns import read_tools
+from ..data.media.rows import Row
+from ..tokens.each_turn import Turns
 from ..tokens.render import Renderer
+from .answers import scored_text
 
 
-def _spelt(calls: list[Mapping[str, Any]]) -> str:
-    """Tool calls as JSON in one spelling, so that two are the same text if their names and arguments are equal."""
-    result = []
-    for call in calls:
-        function = call.get("function", call)
-        arguments = function.get("arguments") or {}
-        with suppress(ValueError):
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        result.append({"name": function.get("name"), "arguments": arguments})
-    return json.dumps(result, ensure_ascii=False, sort_keys=True)
-
-
-def without_reasoning(text: str) -> str:
-    _, mark, answer = text.partition("</think>")
-    return answer.lstrip() if mark else text
-
-
-def scored_text(turn: Any) -> str:
-    """What a metric compares of an answer: its calls if it has any, or else its text."""
-    if isinstance(turn, str):
-        return without_reasoning(turn)
-    return _spelt(turn["tool_calls"]) if turn.get("tool_calls") else without_reasoning(text_of(turn))
-
-
-def _has_schema(tokenizer: PreTrainedTokenizerBase) -> bool:
-    return any(getattr(tokenizer, name, None) is not None for name in ("response_template", "response_schema"))
+# How trl reads the responses of the models that it knows
+_FORMATS = [item for item in vars(chat_template_utils).values() if isinstance(item, dict) and "start_anchor" in item]
+_TYPES = {"room": {"type": "string", "description": "A room."}, "level": {"type": "integer", "description": "From 0."}}
+_SCHEMA = {"name": "dim", "description": "Dim a lamp.", "parameters": {"type": "object", "properties": _TYPES}}
+_TOOLS: list[Any] = [{"type": "function", "function": _SCHEMA}]
+_CALL = {"id": "123456789", "type": "function", "function": {"name": "dim", "arguments": {"room": "hall", "level": 3}}}
+_CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 
 
 class ResponseParser:
-    """Uses the tokenizer's response schema, or trl's for its chat template. With neither, `</think>` ends reasoning."""
+    """
+    Uses a format that `reads_calls` as the chat template writes them, trying the tokenizer's own and trl's for it first.
+
+    With no format at all, `</think>` ends the reasoning.
+    """
 
     def __init__(self, renderer: Renderer) -> None:
-        self.tokenizer = copy.copy(renderer.tokenizer)  # the user's is saved with the model, and stays as it is
-        if not _has_schema(self.tokenizer):
-            self.tokenizer.chat_template = renderer.processing_class.chat_template
-            with suppress(ValueError):
-                add_response_schema(self.tokenizer)
-        self.has_schema = _has_schema(self.tokenizer)
+        self.tokenizer = copy.copy(renderer.tokenizer)  # the user's is saved with the model
+        self.tokenizer.chat_template = renderer.processing_class.chat_template
+        known: list[Any] = [getattr(self.tokenizer, "response_template", None)]
+        with suppress(ValueError):
+            known.append(add_response_schema(self.tokenizer).response_template)
+        known = list(filter(None, known))
+        fitting = self._fitting(renderer, [*known, *_FORMATS])
+        self.reads_calls = fitting is not None
+        self.format = self.tokenizer.response_template = fitting or next(iter(known), None)
 
-    def expected(self, turn: Mapping[str, Any], written: str) -> str:
-        """The reference for a turn, which the model would write as `written`."""
-        if turn.get("tool_calls") and self.has_schema:
-            return _spelt(turn["tool_calls"])
-        return without_reasoning(written)
+    def _fitting(self, renderer: Renderer, formats: list[dict[str, Any]]) -> dict[str, Any] | None:
+        example = Example([{"role": "user", "content": "Dim it."}], [[_CALLING]], template_kwargs={"tools": _TOOLS})
+        try:
+            (encoded,) = Turns(renderer).sequences(example)
+        except (TemplateError, TypeError, ValueError):
+            return None
+        ids, start = encoded.sequences[0].ids, encoded.prompt_length
+        for item in formats:
+            self.tokenizer.response_template = item
+            if scored_text(parse_response(self.tokenizer, ids[start:], ids[:start], _TOOLS)) == scored_text(_CALLING):
+                return item
+        return None
+
+    def refuse_unread_calls(self) -> None:
+        if not self.reads_calls:
+            raise ValueError(
+                "its answer calls a tool, but the chat template writes no calls, or none that can be read back. Give "
+                "`chat_template_path` a template for tools, such as qwen2_5, or set the tokenizer's `response_template`."
+            )
+
+    def _parsed(self, ids: list[int], prompt_ids: list[int], tools: Any) -> dict[str, Any]:
+        return parse_response(self.tokenizer, ids, prompt_ids, tools) if self.format else {}
 
     def turn(self, ids: list[int], prompt_ids: list[int], tools: Any) -> dict[str, Any]:
         """Return a response as the assistant's turn that a chat template would write it from."""
-        parsed = parse_response(self.tokenizer, ids, prompt_ids, tools) if self.has_schema else {}
+        parsed = self._parsed(ids, prompt_ids, tools)
         if any(value for key, value in parsed.items() if key not in ("role", "content")):
             return parsed
         text = self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return {"role": "assistant", "content": text}
 
+    def for_rewards(self, completion: Any, row: Row, ids: list[int], prompt_ids: list[int]) -> Any:
+        """Return `completion`, with its calls parsed if its row has tools or an answer that calls one."""
+        if '"tool_calls": [{' in (row.get(REFERENCE) or ""):
+            self.refuse_unread_calls()
+        elif not (row.get("tools") and self.reads_calls) or isinstance(completion, str):
+            return completion
+        return [self.turn(ids, prompt_ids, read_tools(row.get("tools")))]
+
     def __call__(self, ids: list[int], text: str, prompt_ids: list[int], tools: Any) -> tuple[str, str | None]:
         """Return the answer and the reasoning of a response. `text` is its `ids`, decoded."""
-        parsed = parse_response(self.tokenizer, ids, prompt_ids, tools) if self.has_schema else {}
+        parsed = self._parsed(ids, prompt_ids, tools)
         reasoning = parsed.get("reasoning_content") or parsed.get("thinking") or parsed.get("reasoning")
-        if parsed.get("tool_calls"):
-            return _spelt(parsed["tool_calls"]), reasoning
-        if reasoning:
-            return parsed["content"], reasoning
+        if parsed.get("tool_calls") or reasoning:
+            return scored_text(parsed), reasoning
         before, mark, answer = text.partition("</think>")
         return (answer.lstrip(), before.strip().removeprefix("<think>").strip()) if mark else (text, None)
+
+
+def keep_response_format(renderer: Renderer) -> None:
+    """Have the tokenizer, and so the saved model, parse calls as the chat template writes them."""
+    parser = ResponseParser(renderer)
+    if parser.reads_calls:
+        renderer.tokenizer.response_template = parser.format

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..common.escaping import warn
 from ..common.origins import listed
+from .answers import call_scores
 from .measures import Measures
 from .metrics import Metric
 from .output import REWARD
@@ -98,8 +99,12 @@ def add_scores(result: Result, rows: EvalRows, metrics: list[Metric]) -> None:
     for name, values in measures.items():
         if name in ("never_stopped", "length") or name.startswith(REWARD):
             scores[name] = Score.of(_without_nan(name, values, rows))
-    for metric in metrics if "reference" in measures else ():
+    if "reference" not in measures:
+        return
+    for metric in metrics:
         scores |= _metric_scores(metric, measures, rows)
+    of_calls = call_scores(measures["prediction"], measures["reference"], any(row.get("tools") for row in rows))
+    scores |= {name: Score.of(values) for name, values in of_calls.items()}
 
 
 def _per_byte(result: Result) -> Score:
@@ -107,11 +112,11 @@ def _per_byte(result: Result) -> Score:
     return Score(loss.values * loss.weights / np.maximum(sizes, 1), sizes * (loss.weights > 0))
 
 
-def summary_of(result: Result) -> dict[str, Any]:
+def summary_of(result: Result, rows: EvalRows) -> dict[str, Any]:
     return {
         "model": result.model,
         "metrics": {name: score.mean() for name, score in result.scores.items()},
-        "intervals": {name: interval(score) for name, score in result.scores.items()},
+        "intervals": {name: interval(score.by(rows.conversations)) for name, score in result.scores.items()},
     }
 
 
@@ -130,4 +135,5 @@ def compare(result: Result, baseline: Result, rows: EvalRows) -> dict[str, dict[
     if lacking := [name for name in result.scores if name not in baseline.scores]:
         warn(f"The baseline's saved rows have no {lacking}. To compare that, give the model itself as --baseline.")
     names = [name for name in result.scores if name not in (*per_token, *lacking)]
-    return {name: difference(result.scores[name], baseline.scores[name]) for name in names}
+    groups = rows.conversations
+    return {name: difference(result.scores[name].by(groups), baseline.scores[name].by(groups)) for name in names}

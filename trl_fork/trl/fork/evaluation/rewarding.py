@@ -10,6 +10,7 @@ from .candidate import Candidate
 from .decoding import Answer
 from .output import REWARD
 from .questions import Question
+from .responses import ResponseParser
 from .rows import given
 
 
@@ -25,7 +26,7 @@ def rewards_of(
     places = [at for at in range(len(rows)) for _ in range(len(answers) // len(rows))]
     columns = [given(rows[at]) | as_passed(rows[at]) for at in places]
     prompt_ids = [questions[at].prompt.ids for at in places]
-    arguments = reward_arguments(renderer.tokenizer, columns, prompt_ids, [answer.ids for answer in answers])
+    arguments = reward_arguments(ResponseParser(renderer), columns, prompt_ids, [answer.ids for answer in answers])
     named = by_unique_name(functions)
     rewards = {REWARD + name: call_reward_function(function, arguments) for name, function in named.items()}
     if reward_model is not None:

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from ..data.layouts.known import REFERENCE
+from .answers import scored_text
 from .metrics import resolve_metrics
-from .responses import scored_text
 
 
 class MetricReward:

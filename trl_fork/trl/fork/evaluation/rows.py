@@ -7,16 +7,18 @@ from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from ..common.escaping import warn
 from ..common.origins import ORIGIN, Origin, listed
 from ..data.example import COLUMNS, spelt, with_system
-from ..data.layouts.known import ANSWERS, AS_GIVEN, is_undesirable
+from ..data.layouts.known import ANSWERS, AS_GIVEN, TURN, is_undesirable
 from ..data.layouts.storage import Data, portable
 from ..data.media.rows import MEDIA_COLUMNS, Row, has_media
 from ..data.media.scanning import undecoded
 from ..data.task import Task
+from .questions import scored_turns
 from .versions import media_version
 
 
@@ -32,7 +34,11 @@ def given(row: Row) -> dict[str, Any]:
 
 @dataclass
 class EvalRows:
-    """The first `limit` rows of each of `datasets`, as they were read for `task`, but for those `left_out`."""
+    """
+    The first `limit` rows of each of `datasets`, as they were read for `task`, but for those `left_out`.
+
+    A conversation comes once for each turn that is scored.
+    """
 
     task: Task
     datasets: list[Data]
@@ -42,7 +48,8 @@ class EvalRows:
 
     def __iter__(self) -> Iterator[Row]:
         rows = chain.from_iterable(islice(undecoded(dataset), self.limit) for dataset in self.datasets)
-        return (with_system(row, self.system_prompt) for row in rows if Origin.of(row) not in self.left_out)
+        kept = (with_system(row, self.system_prompt) for row in rows if Origin.of(row) not in self.left_out)
+        return chain.from_iterable(map(scored_turns, kept)) if self.task is Task.SFT else kept
 
     def __len__(self) -> int:
         return len(self.origins)
@@ -55,6 +62,11 @@ class EvalRows:
     @cached_property
     def origins(self) -> list[Origin]:
         return [Origin(**row[ORIGIN]) for row in self]
+
+    @cached_property
+    def conversations(self) -> np.ndarray:
+        """For each row, the number of its conversation."""
+        return np.cumsum([TURN not in row for row in self]) - 1
 
     @cached_property
     def has_media(self) -> bool:

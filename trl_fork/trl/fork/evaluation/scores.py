@@ -42,7 +42,17 @@ class Score:
 
     @property
     def is_share(self) -> bool:
-        return self.of_rows is None and bool((self.weights == 1).all() and np.isin(self.values, (0, 1)).all())
+        return self.of_rows is None and bool(np.isin([self.weights, self.values], (0, 1)).all())
+
+    def by(self, groups: np.ndarray) -> "Score":
+        """The same score with a value for each group of rows, since the rows of one are not independent."""
+        if groups[-1] == len(groups) - 1:
+            return self
+        weights = np.bincount(groups, self.weights)
+        values = np.bincount(groups, self.values * self.weights) / np.maximum(weights, 1)
+        if (of_rows := self.of_rows) is None:
+            return Score(values, weights)
+        return Score(values, weights, lambda taken: of_rows(tuple(np.flatnonzero(np.isin(groups, taken)).tolist())))
 
     def mean(self) -> float:
         if self.of_rows is not None:
@@ -80,7 +90,7 @@ def _of_two_shares(differences: np.ndarray) -> Interval:
 def interval(score: Score) -> dict[str, float]:
     """The ends are NaN if there are too few rows to tell."""
     rows = np.flatnonzero(score.weights)
-    if score.is_share:
+    if score.is_share and len(rows):
         low, high = stats.binomtest(int(score.values.sum()), len(rows)).proportion_ci(method="wilson")
     else:
         low, high = _jackknife(score.mean(), score.replicates(rows)) if len(rows) > 1 else _UNKNOWN
@@ -91,8 +101,8 @@ def difference(score: Score, baseline: Score) -> dict[str, float]:
     """Return the difference of two scores of the same rows, and its interval."""
     value = score.mean() - baseline.mean()
     rows = np.flatnonzero(score.weights + baseline.weights)
-    if score.is_share and baseline.is_share:
-        low, high = _of_two_shares(score.values - baseline.values)
+    if score.is_share and baseline.is_share and (score.weights == baseline.weights).all():
+        low, high = _of_two_shares((score.values - baseline.values)[rows])
     else:
         low, high = (
             _jackknife(value, score.replicates(rows) - baseline.replicates(rows)) if len(rows) > 1 else _UNKNOWN

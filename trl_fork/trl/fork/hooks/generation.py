@@ -1,10 +1,10 @@
 """Add generation to a trainer's `evaluate` and `predict`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import islice
-from typing import TYPE_CHECKING
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any
 
 from datasets import IterableDataset
 
@@ -18,7 +18,7 @@ from ..data.media.scanning import first_media_row, undecoded
 from ..data.task import Task
 from ..evaluation.decoding import generation_config
 from ..evaluation.metrics import resolve_metrics
-from ..evaluation.questions import Question, QuestionBuilder, plain_rows
+from ..evaluation.questions import Question, QuestionBuilder, plain_rows, scored_turns
 from ..tokens.render import Renderer
 from .rows import pipeline_of
 
@@ -86,9 +86,10 @@ def questions_of(trainer: "OfflineHooks", dataset: Data, name: str, to_evaluate:
         renderer.beside_media = renderer.is_vlm and (
             isinstance(read, IterableDataset) or first_media_row(read) is not None
         )
-        rows = islice(plain_rows(read), args.generation_max_samples if to_evaluate else None)
+        rows: Iterable[Any] = islice(plain_rows(read), args.generation_max_samples if to_evaluate else None)
+        rows = (with_system(row, args.system_prompt) for row in rows)
         builder = QuestionBuilder(renderer, pipeline_of(trainer).task, to_evaluate)
-        return builder.of_rows((with_system(row, args.system_prompt) for row in rows), name)
+        return builder.of_rows(chain.from_iterable(map(scored_turns, rows)) if to_evaluate else rows, name)
 
 
 def with_generation(evaluate: Callable[..., dict[str, float]]) -> Callable[..., dict[str, float]]:

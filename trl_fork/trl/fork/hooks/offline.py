@@ -11,7 +11,7 @@ from transformers.trainer_utils import EvalLoopOutput, PredictionOutput
 
 from ..adapters.stacking import continue_adapter
 from ..adapters.stops import add_stop_token, end_of_turn
-from ..adapters.tokens import train_new_tokens
+from ..adapters.tokens import keeping_ties, train_new_tokens
 from ..checks.labels.rendering import show
 from ..checks.labels.report import LabelReport
 from ..common.findings import Findings, refuse
@@ -22,6 +22,7 @@ from ..data.media.options import freeze_vision_tower, limit_media
 from ..data.media.rows import Row
 from ..data.task import Task
 from ..evaluation.evaluator import evaluate_questions
+from ..evaluation.responses import keep_response_format
 from ..tokens.encoder import Encoder
 from ..tokens.pipeline import Collation, RowPipeline
 from ..tokens.positions import positions_for
@@ -61,7 +62,7 @@ class OfflineHooks(StepHooks):
         encoder = Encoder(rows.task, Renderer(processing_class), text_field_of(args), args.system_prompt)
         self._trl_setup = Findings.of(args, "eval")
         peft_config = train_new_tokens(model, peft_config, dataset, encoder, args, new_ids, self._trl_setup)
-        return continue_adapter(model, peft_config)
+        return continue_adapter(model, peft_config and keeping_ties(model, peft_config))
 
     def _trl_survey(
         self,
@@ -83,6 +84,8 @@ class OfflineHooks(StepHooks):
         self._is_vision_dataset = rows.has_media
         if task in ("dpo", "kto") and isinstance(first.get("chosen", first.get("completion")), list):
             add_stop_token(model, end_of_turn(processing_class))
+        if "tools" in first and task != "reward":
+            keep_response_format(Renderer(processing_class))
         if self._name in ("SFT", "DPO", "Reward", "KTO"):  # one that is built on these makes its labels in its own way
             rows.rules_for = partial(row_rules, model, is_builtin(collator), args)
         return first

@@ -2,14 +2,22 @@
 
 import json
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+import trl
 from trl.trainer.base_config import _BaseConfig
 
 from ..common.codes import EFFECTS
 
 
 BARE_FLAG = {"nargs": "?", "const": True}  # or a flag whose default is `None` would need a value
+
+
+def template_path(name: str | None) -> str | None:
+    """A name such as `qwen2_5` stands for the chat template that trl ships under it."""
+    shipped = Path(trl.__file__).parent / "chat_templates" / f"{str(name).removesuffix('.jinja')}.jinja"
+    return str(shipped) if name and not Path(name).exists() and shipped.is_file() else name
 
 
 @dataclass
@@ -134,6 +142,10 @@ class RewardOptions(_ShuffledOptions):
             "embedding rows are trained too."
         },
     )
+
+    def __post_init__(self) -> None:
+        self.chat_template_path: str | None = template_path(self.chat_template_path)
+        super().__post_init__()
 
 
 @dataclass

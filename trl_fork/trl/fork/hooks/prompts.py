@@ -22,6 +22,7 @@ from ..data.media.loading import load_image
 from ..data.media.rows import MEDIA_COLUMNS, Row, has_video
 from ..data.media.scanning import NEEDS_VISION_MODEL, refuse_media
 from ..data.task import Task
+from ..evaluation.responses import ResponseParser
 from ..tokens.collate import process
 from ..tokens.encoder import Encoder
 from ..tokens.render import Encoded, ProcessingClass, Renderer
@@ -40,6 +41,7 @@ class _Generating:
     rows: list[Row]
     examples: list[Example]
     media: list[RowMedia] | None = None  # once they are rendered
+    prompt_ids: list[list[int]] | None = None
 
 
 class Prompts:
@@ -120,6 +122,17 @@ class Prompts:
         texts = [{name: value for name, value in row.items() if name not in MEDIA_COLUMNS} for row in rows]
         return [{**given, **text} for given, text in zip(self._batch.rows, texts, strict=True)]
 
+    @functools.cached_property
+    def _parser(self) -> ResponseParser:
+        return ResponseParser(Renderer(self.trainer.processing_class))
+
+    def with_calls(self, completions: list[Any], ids: list[list[int]]) -> list[Any]:
+        """Parse the calls to the rows' tools. The trainer has seen to those that it runs itself."""
+        batch = self._batch
+        if batch is None or len(batch.prompt_ids or ()) != len(ids) or getattr(self.trainer, "tools", None):
+            return completions
+        return list(map(self._parser.for_rewards, completions, batch.rows, ids, batch.prompt_ids or ()))
+
     def with_row_tools(
         self, texts: list[str], conversations: list[Row], processing_class: ProcessingClass
     ) -> list[str]:
@@ -171,6 +184,7 @@ class Prompts:
         examples = list(map(self._example, prompts, range(len(prompts))))
         renderer.beside_media = any(example.media for example in examples)
         rows = renderer.prompts(examples)
+        self._batch.prompt_ids = [row.sequences[0].ids for row in rows]
         if not renderer.beside_media:
             return [row.sequences[0].ids for row in rows], None
         keys = list(map(_key, rows))  # which are equal for the copies of a prompt

@@ -66,7 +66,7 @@ class Progress:
         self.state.compute_steps(self.args, self.state.max_steps)
         handler = trainer.callback_handler
         handler.optimizer, handler.lr_scheduler = trainer.optimizer, trainer.lr_scheduler
-        handler.train_dataloader = trainer.dataloader
+        handler.model, handler.train_dataloader = trainer.policy_model, trainer.dataloader
         self._notify("on_train_begin")
         if self.args.eval_on_start:
             trainer.evaluate()
@@ -128,6 +128,8 @@ class Progress:
 
     def finish(self, summed_from: int) -> TrainOutput:
         """`summed_from` is the step from which the loss has been summed, which may be before resuming."""
+        if self.pending and self.args.logging_strategy != "no":
+            self._log()
         self._notify("on_train_end")
         self._act()
         loss = self.trainer._total_loss_scalar / max(self.state.global_step - summed_from, 1)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from datasets import Dataset, IterableDataset
@@ -20,6 +20,7 @@ from ..data.layouts.reader import Reader
 from ..data.layouts.storage import Data, each_dataset, is_readable
 from ..data.media.scanning import refuse_media
 from ..data.task import Task
+from ..evaluation.responses import ResponseParser
 from ..tokens.collate import TRAINED, Batcher
 from ..tokens.encoder import Encoder
 from ..tokens.render import ProcessingClass, Renderer
@@ -40,6 +41,10 @@ class TokenizingCollator:
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         return self.collator.tokenizer
+
+    @cached_property
+    def parser(self) -> ResponseParser:
+        return ResponseParser(self.renderer)
 
     def rows(self, dataset: Data, indices: list[int]) -> list[Any]:
         """Return some rows as rewards and rollouts get them."""

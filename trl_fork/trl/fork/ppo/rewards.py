@@ -46,7 +46,7 @@ class RewardFunctions:
 
     def _arguments(self, trainer: "PPOTrainer", batch: Batch, rows: list[Any]) -> dict[str, Any]:
         rows = [row if isinstance(row, Mapping) else {} for row in rows]
-        arguments = reward_arguments(trainer.prompt_collator.tokenizer, rows, *batch.unpadded())
+        arguments = reward_arguments(trainer.prompt_collator.parser, rows, *batch.unpadded())
         return arguments | batch.columns | {"trainer_state": trainer.state, "log_metric": self._log_metric}
 
     def _log_metric(self, name: str, value: float) -> None:

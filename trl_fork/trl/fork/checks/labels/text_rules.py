@@ -66,6 +66,13 @@ class TextRules:
                 cause = "the tokenizer has no token for some of its text. Replace that text, or use another model."
                 yield Fault("content_lost", cause, self.tokenizer.unk_token)
 
+    def lost(self, encoded: Encoded) -> Iterator[Fault]:
+        """What a row says and its tokens do not. It may be a prompt alone."""
+        example = encoded.example
+        for answer, tokens in zip(example.answers or [example.prompt[:0]], encoded.sequences, strict=True):
+            text = TokenText(tokens.ids, self.tokenizer, tokens.text)
+            yield from (item for item in self._conserved(example, answer, text, text) if item.code == "content_lost")
+
     def _is_blank(self, text: str) -> bool:
         return not split_reasoning(text)[1].removesuffix(self.eos).strip()
 

@@ -56,13 +56,16 @@ _DESCRIPTIONS = {
 _OPTION = "dataset_columns"
 REFERENCE = "trl_reference"  # beside a prompt, the row's own answer, for a metric that is used as a reward
 AS_GIVEN = "trl_as_given"  # the user's columns as JSON, for `trl evaluate` and `trl generate` to write again
+TURN = "trl_turn"  # the turn that is scored, in a copy of a row that has several
 TEMPLATED = {"question": "trl_question", "answer": "trl_answer"}  # what the two templates make of a row
 COPIED = "trl_given_"  # before the name of a column that reading changes, but that reward functions are to get
 
 
 def is_internal(column: str) -> bool:
     """Whether a column is one that we added to the user's."""
-    return column in (ORIGIN, REFERENCE, AS_GIVEN, "trl_verdict", *TEMPLATED.values()) or column.startswith(COPIED)
+    return column in (ORIGIN, REFERENCE, AS_GIVEN, TURN, "trl_verdict", *TEMPLATED.values()) or column.startswith(
+        COPIED
+    )
 
 
 def is_undesirable(row: Row) -> bool:
