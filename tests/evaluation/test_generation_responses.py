@@ -2,11 +2,13 @@
 
 import json
 import random
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
 from datasets import Dataset
+from jinja2 import TemplateError
 
 import trl
 from tests.support.tiny_checkpoints import (
@@ -18,8 +20,11 @@ from tests.support.tiny_checkpoints import (
     load,
     user,
 )
-from tests.support.tiny_families import family_checkpoint, load_family, merging_tokenizer, template
+from tests.support.tiny_families import TEMPLATES, family_checkpoint, load_family, merging_tokenizer, template
 from tests.support.trainers import build
+from trl.chat_template_utils import add_response_schema
+from trl.fork.evaluation.responses import ResponseParser
+from trl.fork.tokens.render import Renderer
 
 
 CALL = {"type": "function", "function": {"name": "dim", "arguments": {"room": "hall", "level": 3}}}
@@ -148,3 +153,20 @@ def test_a_row_has_one_prompt_in_training_generation_reward_and_the_check(seed):
         seen[f"{trainer_name} check"] = trainer.check_labels().sample.input_ids
     assert {key: list(ids[: len(expected)]) for key, ids in seen.items()} == dict.fromkeys(seen, expected)
     assert len(seen) == (6 if is_vision else 8)
+
+
+def test_every_shipped_template_reads_back_what_it_writes():
+    unread = []
+    for name in (name for name in TEMPLATES if "_training" not in name):
+        tokenizer = merging_tokenizer(template(name))
+        renderer = Renderer(tokenizer)
+        parser = ResponseParser(renderer)
+        with suppress(ValueError):
+            unread += [name] * (bool(add_response_schema(tokenizer)) and not parser.reads_calls)
+        with suppress(TemplateError, TypeError, ValueError):  # it takes only parts
+            prompt = renderer.render(user("?"), add_generation_prompt=True)
+            whole = renderer.render(user("?") + assistant("Oak."))
+            sampled = whole.removeprefix(prompt).partition("Oak.")[0] + "Oak."
+            if sampled.strip() == "Oak.":
+                assert renderer.render(user("?") + assistant(sampled.removeprefix(parser.lead))) == whole, name
+    assert unread == ["deepseek_r1_distill"]  # whose format has no calls

@@ -64,6 +64,8 @@ def _conditions(job: Job, rows: EvalRows) -> dict[str, Any]:
         "rows": len(rows),
         "data": rows.digest(options.dataset_text_field),
         "media": rows.media,
+        "max_pixels": options.max_pixels,
+        "video_fps": options.video_fps,
         "rewards": rewards or None,
         "chat_template": job.serving.chat_template and digest(job.serving.chat_template).hex(),
         "generation_kwargs": kwargs,

@@ -74,7 +74,7 @@ def _completion(parser: ResponseParser, question: Question, answer: Answer) -> A
     example = question.encoded.example
     turn = parser.turn(answer.ids, question.prompt.ids, example.template_kwargs.get("tools"))
     turn = turn if answer.reasoning or "tool_calls" in turn else turn | {"content": answer.text}
-    return [turn] if example.is_chat else turn["content"]
+    return [turn | {"content": turn["content"].removeprefix(parser.lead)}] if example.is_chat else turn["content"]
 
 
 def _sample(job: Job, candidate: Candidate, reward_model: Candidate | None, rows: list[Row]) -> Measures:

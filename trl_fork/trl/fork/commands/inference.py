@@ -24,8 +24,9 @@ from ..common.escaping import escape
 from ..data.files.loader import paths_of
 from ..data.layouts.known import TOKENS
 from ..data.layouts.storage import by_name, column_names
+from ..data.layouts.unread import with_image_column
 from ..data.task import Task
-from ..evaluation.candidate import Candidate, Serving, is_reward_model
+from ..evaluation.candidate import Candidate, Serving, is_reward_model, sees_images
 from ..evaluation.loop import Journal, Loop
 from ..evaluation.rows import EvalRows
 from ..hooks.options import template_path
@@ -56,6 +57,8 @@ class InferenceArguments(FileScriptArguments):
     per_device_eval_batch_size: int = option(8, "The number of sequences in a batch.")
     prefix_sharing: bool = option(True, "Compute each shared prefix once, if that is exact for the model.")
     max_tokens_per_pass: int | str | None = option(None, "Run a batch in parts of at most this many tokens.")
+    max_pixels: int | None = option(None, "As in `trl sft`. By default, a baseline gets the model's setting.")
+    video_fps: float | None = option(None, "As in `trl sft`.")
     load_in_4bit: bool = option(False, "Quantize the model, or an adapter's base, as `trl sft` does.")
     load_in_8bit: bool = option(False, "Likewise, in 8 bits.")
     bnb_4bit_quant_type: str = option("nf4", "As in `trl sft`.", choices=["fp4", "nf4"])
@@ -107,7 +110,18 @@ def _serving(options: InferenceArguments, journal: Journal) -> Serving:
     tokens = None if budget == "auto" else int(budget)  # with no budget, a batch is cut only if it does not fit
     template, accepted = _chat_template(options.chat_template_path), options.accept_label_findings or ()
     size = options.per_device_eval_batch_size
-    return Serving(loop, loading, size, kwargs, options.prefix_sharing, tokens, template, accepted)
+    return Serving(
+        loop,
+        loading,
+        size,
+        kwargs,
+        options.prefix_sharing,
+        tokens,
+        template,
+        accepted,
+        options.max_pixels,
+        options.video_fps,
+    )
 
 
 class Job:
@@ -138,6 +152,8 @@ class Job:
         datasets = list(by_name(test if held_out and test is not None else train).values())
         if not set(TOKENS).isdisjoint(column_names(datasets[0])):
             raise ValueError("The rows hold tokens, which belong to one tokenizer. Give the text.")
+        if sees_images(str(options.model_name_or_path)):
+            datasets = [with_image_column(dataset, {}) for dataset in datasets]
         return EvalRows(task, datasets, args.system_prompt, options.max_samples)
 
     def _inputs(self) -> set[Path]:

@@ -56,7 +56,7 @@ def reward_arguments(
     tokenizer = parser.tokenizer
     columns = {key: [row.get(key) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)}
     prompts = columns.pop("prompt", None) or tokenizer.batch_decode(prompt_ids, skip_special_tokens=True)
-    texts = tokenizer.batch_decode(completion_ids, skip_special_tokens=True)
+    texts = map(parser.text, completion_ids)
     completions = [
         text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
         for prompt, text in zip(prompts, texts, strict=True)

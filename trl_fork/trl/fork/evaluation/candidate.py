@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from accelerate.utils import is_peft_model, send_to_device
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, ProcessorMixin
 from transformers.utils import cached_file
 
 from trl.trainer.utils import add_fused_lm_head, get_config_model_id
@@ -27,6 +27,7 @@ from ..compute.passes.budget import Budget
 from ..compute.passes.inference import Inference
 from ..compute.sharing.support import set_prefix_sharing, sharing_of
 from ..data.example import digest
+from ..data.media.options import limit_media
 from ..data.task import Task
 from ..tokens.collate import TRAINED, Batcher, joined
 from ..tokens.encoder import Encoder
@@ -49,6 +50,10 @@ def is_reward_model(path: str) -> bool:
         raise ValueError(f"There is no model or adapter at {path!r}. Give a stage's output folder, or a Hub id.")
     config = json.loads(Path(cached_file(path, name)).read_bytes())
     return config.get("task_type") == "SEQ_CLS" or "SequenceClassification" in str(config.get("architectures"))
+
+
+def sees_images(path: str) -> bool:
+    return any(has_file(path, f"{name}_config.json") for name in ("processor", "preprocessor"))
 
 
 def _merged_if_exact(model: PreTrainedModel) -> Any:
@@ -83,6 +88,16 @@ class Serving:
     budget: int | None
     chat_template: str | None = None
     accepted: Collection[str] = ()
+    max_pixels: int | None = None
+    video_fps: float | None = None
+    first: ProcessorMixin | None = None  # that of the model which a baseline is compared with
+
+    def show_media_alike(self, processor: ProcessorMixin) -> None:
+        limit_media(processor, self.max_pixels, self.video_fps)
+        self.first = self.first or processor
+        for part in ("image_processor", "video_processor"):
+            if type(getattr(processor, part, None)) is type(getattr(self.first, part, "")):
+                setattr(processor, part, getattr(self.first, part))
 
 
 class Candidate:
@@ -99,10 +114,18 @@ class Candidate:
         if serving.chat_template is not None and not self.is_reward_model:
             processor.chat_template = serving.chat_template
             add_stop_token(self.model, end_of_turn(processor))
+        if isinstance(processor, ProcessorMixin):
+            serving.show_media_alike(processor)
         self.renderer = Renderer(processor)
         self.renderer.beside_media = self.renderer.is_vlm and rows.has_media
         self.inference = Inference(Budget.of(serving.budget))
-        self.version = model_version(path), serving.loading, rows.media
+        self.version = (
+            model_version(path),
+            serving.loading,
+            rows.media,
+            repr(getattr(processor, "image_processor", None)),
+            serving.video_fps,
+        )
         self.shares = serving.shares_prefixes and self._try_sharing(rows.has_media)
 
     def _try_sharing(self, has_media: bool) -> bool:

@@ -60,7 +60,7 @@ def _answer(ids: list[int], config: GenerationConfig, question: Question, parser
     stops = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
     end = next((index for index, token in enumerate(ids) if token in stops), None)
     body = ids[:end]
-    text = parser.tokenizer.decode(body, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    text = parser.text(body)
     strings = [config.stop_strings] if isinstance(config.stop_strings, str) else config.stop_strings or []
     if cuts := [text.index(string) for string in strings if string in text]:
         while body and body[-1] == config.pad_token_id:

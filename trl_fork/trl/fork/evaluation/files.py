@@ -13,7 +13,7 @@ from .rows import EvalRows, given
 
 
 RESULT_FILES = ("metrics.json", "rows.jsonl", "baseline_rows.jsonl")
-_LATER_FIELDS = ("media", "rewards", "seed", "chat_template")  # of metrics.json
+_LATER_FIELDS = ("media", "rewards", "seed", "chat_template", "max_pixels", "video_fps")  # of metrics.json
 _MEASURES = {"loss", "tokens", "bytes", "chosen_score", "rejected_score", "never_stopped", "length"}
 _MEASURES |= {"prompt", "prediction", "reasoning", "reference"}
 

@@ -112,7 +112,7 @@ class QuestionBuilder:
         if answer is not None:
             eos = self.tokenizer.eos_token_id
             answer = answer[: answer.index(eos)] if eos in answer else answer
-            question.written = self.tokenizer.decode(answer, skip_special_tokens=True)
+            question.written = self.parser.text(answer)
             question.reference = scored_text(question.written)
         return question
 

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
@@ -9,6 +10,7 @@ from jinja2 import TemplateError
 from trl import chat_template_utils
 from trl.chat_template_utils import add_response_schema, parse_response
 
+from ..checks.labels.markers import turn_markers
 from ..data.example import Example
 from ..data.layouts.known import REFERENCE
 from ..data.layouts.turns import read_tools
@@ -23,7 +25,12 @@ _FORMATS = [item for item in vars(chat_template_utils).values() if isinstance(it
 _TYPES = {"room": {"type": "string", "description": "A room."}, "level": {"type": "integer", "description": "From 0."}}
 _SCHEMA = {"name": "dim", "description": "Dim a lamp.", "parameters": {"type": "object", "properties": _TYPES}}
 _TOOLS: list[Any] = [{"type": "function", "function": _SCHEMA}]
-_CALL = {"id": "123456789", "type": "function", "function": {"name": "dim", "arguments": {"room": "hall", "level": 3}}}
+_CALL = {
+    "id": "123456789",
+    "type": "function",
+    "function": {"name": "dim", "arguments": '{"room": "hall", "level": 3}'},
+}
+_ASKING = [{"role": "user", "content": "Dim it."}]
 _CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 
 
@@ -37,18 +44,19 @@ class ResponseParser:
     def __init__(self, renderer: Renderer) -> None:
         self.tokenizer = copy.copy(renderer.tokenizer)  # the user's is saved with the model
         self.tokenizer.chat_template = renderer.processing_class.chat_template
+        self.renderer = renderer
         known: list[Any] = [getattr(self.tokenizer, "response_template", None)]
         with suppress(ValueError):
             known.append(add_response_schema(self.tokenizer).response_template)
         known = list(filter(None, known))
-        fitting = self._fitting(renderer, [*known, *_FORMATS])
+        fitting = self._fitting([*known, *_FORMATS])
         self.reads_calls = fitting is not None
         self.format = self.tokenizer.response_template = fitting or next(iter(known), None)
 
-    def _fitting(self, renderer: Renderer, formats: list[dict[str, Any]]) -> dict[str, Any] | None:
-        example = Example([{"role": "user", "content": "Dim it."}], [[_CALLING]], template_kwargs={"tools": _TOOLS})
+    def _fitting(self, formats: list[dict[str, Any]]) -> dict[str, Any] | None:
+        example = Example(_ASKING, [[_CALLING]], template_kwargs={"tools": _TOOLS})
         try:
-            (encoded,) = Turns(renderer).sequences(example)
+            (encoded,) = Turns(self.renderer).sequences(example)
         except (TemplateError, TypeError, ValueError):
             return None
         ids, start = encoded.sequences[0].ids, encoded.prompt_length
@@ -57,6 +65,35 @@ class ResponseParser:
             if scored_text(parse_response(self.tokenizer, ids[start:], ids[:start], _TOOLS)) == scored_text(_CALLING):
                 return item
         return None
+
+    @cached_property
+    def _unsaid(self) -> set[int | None]:
+        tokenizer = self.tokenizer
+        markers = tokenizer.convert_tokens_to_ids(turn_markers(self.renderer))
+        return {
+            *markers,
+            *self.renderer.media_ids,
+            tokenizer.bos_token_id,
+            tokenizer.eos_token_id,
+            tokenizer.pad_token_id,
+        }
+
+    def text(self, ids: list[int]) -> str:
+        """Leave out what opens, ends or pads a turn. Other special tokens, such as those around a box, are its text."""
+        said = [token for token in ids if token not in self._unsaid]
+        return self.tokenizer.decode(said, clean_up_tokenization_spaces=False)
+
+    @cached_property
+    def lead(self) -> str:
+        """The space that the chat template writes between a prompt and its answer, and so the model does too."""
+        example = Example(_ASKING, [[{"role": "assistant", "content": "Done."}]])
+        (encoded,) = Turns(self.renderer).sequences(example)
+        lead = (
+            encoded.sequences[0]
+            .text.removeprefix(self.renderer.prompt(example).sequences[0].text)
+            .partition("Done.")[0]
+        )
+        return lead if lead.isspace() else ""
 
     def refuse_unread_calls(self) -> None:
         if not self.reads_calls:
@@ -73,8 +110,7 @@ class ResponseParser:
         parsed = self._parsed(ids, prompt_ids, tools)
         if any(value for key, value in parsed.items() if key not in ("role", "content")):
             return parsed
-        text = self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        return {"role": "assistant", "content": text}
+        return {"role": "assistant", "content": self.text(ids)}
 
     def for_rewards(self, completion: Any, row: Row, ids: list[int], prompt_ids: list[int]) -> Any:
         """Return `completion`, with its calls parsed if its row has tools or an answer that calls one."""

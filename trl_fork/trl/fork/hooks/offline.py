@@ -1,6 +1,7 @@
 """The mixin of the trainers that learn from a dataset's own answers: SFT, DPO, reward and KTO."""
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -79,6 +80,7 @@ class OfflineHooks(StepHooks):
         read_rows_as_checkpoint_did(args)
         collation = Collation.of(collator, media_collator, processing_class, args)
         reader, positions = Reader.of(task, args, processing_class), positions_for(model, args.max_length)
+        reader = replace(reader, sees_images=reader.sees_images and not collation.gets_all)
         rows = self._trl_rows = RowPipeline(Task(task), collation, reader, positions, is_formatted)
         first = rows.survey(dataset, processing_class, args, media_collator is not None)
         self._is_vision_dataset = rows.has_media

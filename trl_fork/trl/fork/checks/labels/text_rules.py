@@ -1,12 +1,13 @@
 """Faults that show in a row's text: what it says, against what the model gets."""
 
+import re
 from collections.abc import Iterator
 from itertools import compress
 
 from ...common.codes import Fault
 from ...data.example import Content, Example
 from ...data.layouts.turns import Message, has_calls, is_masked, last_turn_of, text_of
-from ...data.media.rows import Row
+from ...data.media.rows import IMAGE_FORMATS, Row
 from ...data.task import Task
 from ...tokens.encoder import Encoder
 from ...tokens.render import Encoded
@@ -15,6 +16,7 @@ from .conservation import TokenText, pieces_of_turn, split_reasoning, tool_names
 from .markers import markers_in, turn_markers
 
 
+_TAGGED_IMAGE = re.compile(rf"<img>[^<>]+\.({'|'.join(IMAGE_FORMATS)})</img>", re.IGNORECASE)
 _REMEDIES = {
     "text": "Use the roles that the chat template knows (usually system, user, assistant and tool) and the form of "
     "`content` that it reads (a string, or a list of parts), or another template.",
@@ -109,6 +111,8 @@ class TextRules:
             and any(turn["role"] != "assistant" for turn in example.answers[0])
         ):
             yield Fault("others_trained", "KTO scores all of an answer. Move all but its last turn to the prompt.")
+        if renderer.is_vlm and (tagged := _TAGGED_IMAGE.search(encoded.sequences[0].text)):
+            yield Fault("content_lost", "an image in `<img>` tags is not read. Move it to `images`.", tagged[0])
         tags = [
             "<image>",
             "<video>",

@@ -22,7 +22,7 @@ from .converter import Converter
 from .known import ANSWERS, COPIED, TOKENS, Layout, is_internal, known_names, recognise
 from .numbers import NUMBERS
 from .storage import Data, column_names, is_readable, rows_of, with_columns
-from .unread import how_to_train, misleading, unread_labels, unread_margins, video_ids
+from .unread import how_to_train, misleading, unread_labels, unread_margins, video_ids, with_image_column
 
 
 _SAMPLE = 100  # rows that a layout is recognised from
@@ -79,6 +79,8 @@ class Reader:
             Whether every row is to get a system prompt, and so must be a conversation.
         has_references (`bool`):
             Whether each prompt is to keep the answer that SFT would train on.
+        sees_images (`bool`):
+            Whether the model reads images, so that a column of them is read under any name.
     """
 
     task: Task
@@ -88,6 +90,7 @@ class Reader:
     num_proc: int | None = None
     has_system: bool = False
     has_references: bool = False
+    sees_images: bool = False
 
     def __post_init__(self) -> None:
         known = known_names(self.task, self.text_field)
@@ -107,7 +110,8 @@ class Reader:
         joins_text = processing_class is not None and not isinstance(processing_class, ProcessorMixin)
         columns, num_proc = getattr(args, "dataset_columns", None), getattr(args, "dataset_num_proc", None)
         has_system = getattr(args, "system_prompt", None) is not None
-        return cls(Task(task), columns, text_field_of(args), joins_text, num_proc, has_system)
+        sees_images = isinstance(processing_class, ProcessorMixin)
+        return cls(Task(task), columns, text_field_of(args), joins_text, num_proc, has_system, sees_images=sees_images)
 
     @property
     def mapped(self) -> dict[str, str]:
@@ -206,6 +210,8 @@ class Reader:
     def __call__(self, dataset: Data, findings: Findings) -> Reading:
         """Read a dataset, unless it has been read. Its rows keep their order, and gain their origins."""
         given = column_names(dataset) if is_readable(dataset) else []
+        if given and self.sees_images:
+            dataset = with_image_column(dataset, self.columns or {})
         if ORIGIN in given and (rows := _head(dataset)):
             return _as_read(dataset, rows[0])
         return self.read(dataset, findings) if given else Reading(dataset)

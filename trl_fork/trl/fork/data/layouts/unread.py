@@ -3,12 +3,17 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+
+from datasets import Dataset
 
 from ...common.codes import Fault
-from ..media.rows import Row
+from ...common.escaping import warn
+from ..media.rows import MEDIA_COLUMNS, Row, has_media, looks_like_image
+from ..media.scanning import undecoded
 from ..task import Task
-from .known import ANSWERS, Layout, is_internal
+from .known import ANSWERS, QUESTIONS, Layout, is_internal
+from .storage import Data, with_columns
 
 
 _OWN_COLUMNS = ("prompt", "completion", "chosen", "rejected", "messages", "conversations")
@@ -37,6 +42,29 @@ def video_ids(rows: list[Row]) -> list[str]:
 
     columns = {name: [row[name] for row in rows if row.get(name) not in (None, "")] for name in ("video", "videos")}
     return [name for name, values in columns.items() if values and all(map(is_id, values))]
+
+
+def with_image_column(dataset: Data, columns: Mapping[str, str | None]) -> Data:
+    """If the rows have no media under a name of ours, copy the column that holds images, unless `columns` settles it."""
+    first: Row = next(iter(undecoded(dataset).with_format(None)), {})
+    if has_media(first) or not {*first, *columns}.isdisjoint(MEDIA_COLUMNS):
+        return dataset
+    spoken_for = (*columns, *columns.values(), *QUESTIONS, *ANSWERS, *_OWN_COLUMNS, "text")
+    names = [
+        name for name in first if name not in spoken_for and not is_internal(name) and looks_like_image(first[name])
+    ]
+    if len(names) > 1:
+        raise ValueError(
+            f'{names} all hold images. Set `dataset_columns` to {{"image": "{names[0]}"}}, or to another.'
+        )
+    if not names:
+        return dataset
+    warn(
+        f'`{names[0]}` is read as the rows\' images. To leave it out, set `dataset_columns` to {{"{names[0]}": null}}.'
+    )
+    if isinstance(dataset, Dataset):
+        return with_columns(dataset, dataset.select_columns(names).rename_column(names[0], "image"))
+    return undecoded(dataset).map(lambda row: {"image": row[names[0]]})
 
 
 def misleading(first: Row, layout: Layout | None, task: Task, text_field: str) -> list[str]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 from transformers import image_utils
 from transformers.utils import is_vision_available
 
@@ -59,16 +60,26 @@ def _open(location: Any) -> "Image.Image":
     return Image.open(location)
 
 
+def _in_8_bits(image: "Image.Image") -> "Image.Image":
+    """Processors convert to RGB, for which Pillow clips deeper values at 255."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.nan_to_num(np.asarray(image, dtype=float))
+    low, high = min(values.min(), 0), max(values.max(), 2**16 - 1 if image.mode.startswith("I;16") else 1)
+    return Image.fromarray(((values - low) * 255 / (high - low)).round().astype(np.uint8))
+
+
 def load_image(source: Any) -> Any:
     """Decode a PIL image, an array, a path, a URL, a data URI, bytes or a `{"bytes", "path"}` dictionary."""
     with naming_source("image", source):
         location = location_of(source)
         if isinstance(location, str | io.BytesIO):
             with _open(location) as image:
-                return ImageOps.exif_transpose(image)
+                return _in_8_bits(ImageOps.exif_transpose(image))
         if isinstance(location, Image.Image):
             location.load()
-        elif not image_utils.is_valid_image(location):
+            return _in_8_bits(location)
+        if not image_utils.is_valid_image(location):
             raise TypeError("this is not an image")
         return location
 

@@ -19,7 +19,7 @@ def _cap(processor: Any, max_pixels: int) -> None:
     if hasattr(processor, "merge_size") and set(size) == {"shortest_edge", "longest_edge"}:
         # In the Qwen-VL family, both are numbers of pixels
         smallest = (processor.patch_size * processor.merge_size) ** 2
-        size = {key: min(value, max_pixels) for key, value in size.items()}
+        size = {"shortest_edge": min(size["shortest_edge"], max_pixels), "longest_edge": max_pixels}
         for name, key in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge")):
             if vars(processor).get(name) is not None:  # older configs have these too, and they win on loading
                 setattr(processor, name, size[key])
@@ -27,7 +27,8 @@ def _cap(processor: Any, max_pixels: int) -> None:
         # Idefics3 and SmolVLM scale every image to this edge, and cut it into square tiles
         tile = processor.max_image_size["longest_edge"]
         smallest = tile**2
-        size = {"longest_edge": min(size["longest_edge"], math.isqrt(max_pixels) // tile * tile)}
+        published = max(size["longest_edge"], 4 * tile)  # which an earlier stage may have lowered
+        size = {"longest_edge": min(published, math.isqrt(max_pixels) // tile * tile)}
     else:
         raise ValueError(
             f"`max_pixels` is not supported with {type(processor).__name__}, which sets the size of its images in "

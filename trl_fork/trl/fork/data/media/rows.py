@@ -20,6 +20,7 @@ _KINDS = ("image", "video")
 _PART_KINDS = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}
 _PART_KINDS |= {"audio": "audio", "audio_url": "audio", "input_audio": "audio"}
 _SOURCE_KEYS = ("image", "video", "image_url", "video_url", "url", "path", "base64")
+_SIZE_KEYS = ("max_pixels", "min_pixels", "resized_height", "resized_width")
 _TIMING_KEYS = {"fps": "fps", "sample_fps": "fps", "video_start": "start", "video_end": "end"}
 
 Row = Mapping[str, Any]
@@ -180,6 +181,10 @@ def _structured(message: dict[str, Any]) -> dict[str, Any]:
         kind = _PART_KINDS.get(part["type"])
         if kind == "audio":
             raise ValueError("it has audio, which the default collator does not support. Pass a `data_collator`.")
+        if kind == "image" and (sizes := [key for key in _SIZE_KEYS if part.get(key) is not None]):
+            raise ValueError(
+                f"an image has its own `{sizes[0]}`, which is not applied. Resize it, or set `max_pixels`."
+            )
         if kind is not None:
             timing = {name: part[key] for key, name in _TIMING_KEYS.items() if part.get(key) is not None}
             part = {"type": kind, "source": _source(part), "timing": timing if kind == "video" else None}
@@ -194,8 +199,8 @@ def _split_messages(row: Row, original: list[dict[str, Any]]) -> MediaRow:
     for kind in reversed(_KINDS):  # each goes to the front, so images end up before videos
         given = _column(row, kind)
         if given and not any(part["type"] == kind for part in _parts(messages)):
-            for index in users:
-                messages[index]["content"] = _split_tags(messages[index]["content"], kind)
+            for message in (item for item in messages if item["role"] != "assistant" and item.get("content")):
+                message["content"] = _split_tags(message["content"], kind)
             if users and not any(part["type"] == kind for part in _parts(messages)):
                 first = next((index for index in users if isinstance(original[index]["content"], str)), users[0])
                 messages[first]["content"][:0] = [{"type": kind} for _ in given]
