@@ -83,8 +83,9 @@ class Encoder:
             raise ValueError("it is not a conversation with an answer, which `train_each_turn` needs.")
         if self.each_turn is False or not example.is_chat:
             return [encoded]
-        index = self.turns.unsplittable(example)
-        if index is None and self.turns.first_differing(encoded, is_strict=bool(self.each_turn)) is not None:
+        differs = self.turns.first_differing(encoded, is_strict=bool(self.each_turn)) is not None
+        index = self.turns.unsplittable(example) if differs or self.each_turn else None
+        if differs and index is None:
             return self.turns.sequences(example)
         if index is not None and self.each_turn:
             raise ValueError(

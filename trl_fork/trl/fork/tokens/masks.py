@@ -43,7 +43,9 @@ class Mask:
         """Whether each turn that is trained, and that says anything, can be told apart."""
         if spans.generated.any() and not self.has_marks:
             return True
-        lost = set(np.flatnonzero(self.trained)) - spans.extents().keys()
+        found = np.zeros(len(self.messages) + 1, dtype=bool)
+        found[spans.turns] = True
+        lost = (at for at, is_trained in enumerate(self.trained) if is_trained and not found[at])
         return not any(text_of(self.messages[at]).strip() or self.messages[at].get("tool_calls") for at in lost)
 
     def __call__(self, spans: Spans, turns: np.ndarray, offsets: np.ndarray) -> np.ndarray:
@@ -53,8 +55,8 @@ class Mask:
             return np.where(offsets[:, 0] == offsets[:, 1], first & last, first | last)
         if not self.has_marks and not any(self.trained):
             raise ValueError("`assistant_only_loss=True` leaves nothing of it to train on. Give it an assistant turn.")
-        result = np.append(self.trained, False)[turns]
-        extents = spans.extents()
+        result = np.array([*self.trained, False])[turns]
+        extents = spans.extents() if self.has_marks else {}
         for index, message in enumerate(self.messages):
             content = text_of(message).strip()
             if self.trained[index] and message["role"] != "assistant" and index in extents and content:

@@ -2,10 +2,10 @@
 
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import groupby, pairwise
-from operator import attrgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,7 +24,6 @@ from .spans import TURN_KEY, Spans, marked_template
 ProcessingClass: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin
 
 _STAND_IN = "\ue000zq\ue001"  # for the text of a turn, to find what the template puts around it
-_KWARGS = attrgetter("kwargs")
 _HEADER_TOKENS = 16
 _WINDOW, _CONTEXT = 4_000_000, 1000  # characters
 _WORD_END = re.compile(r"\S(?= )")
@@ -187,24 +186,36 @@ class Renderer:
 
     def _write(self, drafts: list[_Draft]) -> None:
         """Render the conversations that have no text yet, in one call for each run with the same arguments."""
-        for kwargs, group in groupby((draft for draft in drafts if not draft.text and draft.messages), _KWARGS):
+        has_offsets = hasattr(self.tokenizer, "backend_tokenizer")
+        waiting = (draft for draft in drafts if not draft.text and draft.messages)
+        for (kwargs, has_mask), group in groupby(waiting, lambda draft: (draft.kwargs, draft.mask is not None)):
             run = list(group)
+            if has_mask and has_offsets:
+                for draft, spans in zip(run, self._all_spans([item.messages for item in run], kwargs), strict=True):
+                    spans.settle(draft.messages, self.header(kwargs), self.closing)
+                    draft.text, draft.spans = spans.text, spans
+                continue
             conversations = [self._templated(draft.messages) for draft in run]
             for draft, text in zip(run, self._apply(conversations, kwargs), strict=True):
                 draft.text = text
 
-    def spans(self, messages: list[Message], kwargs: dict[str, Any]) -> Spans:
+    def _all_spans(self, conversations: list[list[Message]], kwargs: dict[str, Any]) -> Iterator[Spans]:
         self.refuse_no_template()
         template = self.chat_template or self.processing_class.chat_template
         if not isinstance(template, str):  # it has several by name, or none
             template = (
                 template["default"] if self.is_vlm else self.tokenizer.get_chat_template(None, kwargs.get("tools"))
             )
-        numbered: Any = [turn | {TURN_KEY: index} for index, turn in enumerate(messages)]
-        spans = Spans.parse(self.render(numbered, **kwargs | {"chat_template": marked_template(template)}))
-        if TURN_KEY in spans.text:  # the template writes whole messages out
-            return Spans.parse(self.render(messages, **kwargs))
-        return spans
+        numbered: Any = [[turn | {TURN_KEY: at} for at, turn in enumerate(messages)] for messages in conversations]
+        texts = self._apply(
+            list(map(self._templated, numbered)), kwargs | {"chat_template": marked_template(template)}
+        )
+        for messages, spans in zip(conversations, map(Spans.parse, texts), strict=True):
+            # A template may write whole messages out
+            yield Spans.parse(self.render(messages, **kwargs)) if TURN_KEY in spans.text else spans
+
+    def spans(self, messages: list[Message], kwargs: dict[str, Any]) -> Spans:
+        return next(self._all_spans([messages], kwargs))
 
     def adds_special_tokens(self, text: str, is_chat: bool) -> bool:
         """
@@ -237,11 +248,7 @@ class Renderer:
             return _Draft(example, example.prompt + self._closed(answer))
         messages, kwargs = example.prompt + answer, example.template_kwargs
         mask = Mask.of(example, messages, self.assistant_only, self.trains_prompt)
-        if mask is None or not hasattr(self.tokenizer, "backend_tokenizer"):
-            return _Draft(example, "", messages, kwargs, mask=mask)
-        spans = self.spans(messages, kwargs)
-        spans.settle(messages, self.header(kwargs), self.closing)
-        return _Draft(example, spans.text, messages, kwargs, spans, mask)
+        return _Draft(example, "", messages, kwargs, mask=mask)
 
     def _ids_of(self, messages: list[Message], kwargs: dict[str, Any]) -> list[int]:
         if not self.is_vlm:

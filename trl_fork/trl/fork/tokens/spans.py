@@ -141,8 +141,8 @@ class Spans:
     def of_tokens(self, offsets: np.ndarray, messages: list[Message]) -> np.ndarray:
         """The turn of each token. One that reaches into an answer belongs to that answer."""
         first, last = at_both_ends(self.turns, offsets, NO_TURN)
-        answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        turns = np.where(np.isin(first, answers) | (last == NO_TURN), first, last)
+        is_answer = np.array([*(message["role"] == "assistant" for message in messages), False])
+        turns = np.where(is_answer[first] | (last == NO_TURN), first, last)
         return np.where((offsets[:, 0] == offsets[:, 1]) & (first != last), NO_TURN, turns)
 
 

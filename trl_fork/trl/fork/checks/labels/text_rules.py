@@ -6,7 +6,7 @@ from itertools import compress
 
 from ...common.codes import Fault
 from ...data.example import Content, Example
-from ...data.layouts.turns import Message, has_calls, is_masked, last_turn_of, text_of
+from ...data.layouts.turns import Message, has_calls, is_masked, last_turn_of, mark_of, text_of
 from ...data.media.rows import IMAGE_FORMATS, Row
 from ...data.task import Task
 from ...tokens.encoder import Encoder
@@ -96,9 +96,12 @@ class TextRules:
         """Of a row that is one sequence for each answer."""
         example, renderer = encoded.example, self.encoder.renderer
         if self.task is Task.SFT and example.is_chat:
-            if (index := self.encoder.turns.first_differing(encoded)) is not None:
+            turns = example.prompt + example.answers[0]
+            # The encoder splits a row that needs it, unless that is off or a mark is in the way
+            is_settled = self.encoder.each_turn is not False and all(mark_of(turn) is None for turn in turns)
+            if not is_settled and (index := self.encoder.turns.first_differing(encoded)) is not None:
                 cause = f"message {index} is not as the chat template prompts for it. `train_each_turn` mends that."
-                yield Fault("context_differs", cause, text_of((example.prompt + example.answers[0])[index]))
+                yield Fault("context_differs", cause, text_of(turns[index]))
         elif encoded.lost_prompt:
             lost = repr(self.tokenizer.decode(encoded.lost_prompt))
             remedy = "Use a chat template that writes both alike, or end the prompt on a token boundary."
