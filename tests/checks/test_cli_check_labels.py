@@ -58,7 +58,7 @@ def test_pairs(check, tmp_path, capsys, options, scored):
 
 
 def test_the_eval_file_is_checked(check, tmp_path, capsys):
-    (tmp_path / "eval.jsonl").write_text('{"input_ids": [1, 20, 21]}')
+    (tmp_path / "eval.jsonl").write_text('{"input_ids": [1, 20, 21], "labels": [-100, -100, 21]}')
     assert check([{"text": "Fine."}], "--dataset_eval_file", "eval.jsonl") == 1
     assert "eos_not_trained" in capsys.readouterr().out.partition("Labels of the eval dataset")[2]
 
@@ -79,7 +79,7 @@ def test_a_missing_model_is_a_message(capsys):
 def test_a_warning_of_loading_counts_in_the_report(check, tmp_path, capsys, more):
     rows = [{"messages": user(f"{number}?") + assistant("So.")} for number in range(3)]
     assert check([{"data": rows}], *more) == 0
-    report = capsys.readouterr().out
+    report = capsys.readouterr().out.partition("Labels of the eval")[0]
     assert "WARNING file_warning\n" in report and "No findings" not in report
 
 

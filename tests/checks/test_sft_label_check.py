@@ -228,7 +228,7 @@ def test_the_report_shows_text_as_text(capsys, monkeypatch):
 
 
 def test_errors_stop_training_unless_accepted():
-    rows, options = [{"input_ids": [1, 20, 21]}], {"check_dataset_labels": True}
+    rows, options = [{"input_ids": [1, 20, 21], "labels": [-100, -100, 21]}], {"check_dataset_labels": True}
     trainer = trainer_for(rows, **options)
     with pytest.raises(LabelCheckError, match=r"eos_not_trained in 1 row \(0\)"):
         trainer.train()
@@ -269,7 +269,7 @@ def test_two_processes_print_once_and_both_stop():
 if __name__ == "__main__":
     checkpoint()
     with pytest.raises(LabelCheckError):
-        trainer_for([{"input_ids": [1, 20, 21]}], check_dataset_labels=True).train()
+        trainer_for([{"input_ids": [1, 20, 21], "labels": [-100, -100, 21]}], check_dataset_labels=True).train()
     sys.stdout.write("<stopped>")
 
 

@@ -201,4 +201,5 @@ if __name__ == "__main__":
         {"prompt": f"{n}" * (60 if n % 4 == 0 else 3), "completion": " a", "label": n % 3 == 0} for n in range(12)
     ]
     for name in ("SFT", "KTO"):
-        assert max(compare(name, uneven, budget=70, train_sampling_strategy="sequential")) <= 70
+        rows = [row | {"label": row["label"] or name == "SFT"} for row in uneven]
+        assert max(compare(name, rows, budget=70, train_sampling_strategy="sequential")) <= 70
