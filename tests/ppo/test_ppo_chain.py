@@ -22,7 +22,7 @@ from tests.support.tiny_checkpoints import (
     token_logps,
     user,
 )
-from tests.support.trainers import build
+from tests.support.trainers import build, trained_weights
 from trl import RewardConfig, RewardTrainer
 
 
@@ -284,3 +284,11 @@ def test_tokens_are_counted_and_liger_is_named(caplog):
     trainer.train()
     assert logged(trainer, "num_input_tokens_seen") == [sum(lengths[:4]), sum(lengths)]
     assert "does not apply `use_liger_kernel`" in caplog.text
+
+
+def test_resuming_over_later_checkpoints_with_the_default_critic(tmp_path):
+    def run(start=None):
+        options = {"output_dir": str(tmp_path), "save_strategy": "steps", "save_steps": 1, "max_steps": 2}
+        return trained_weights(build("ppo", [{"prompt": "Why?"}] * 4, **options), resume_from_checkpoint=start)
+
+    torch.testing.assert_close(run(), run(str(tmp_path / "checkpoint-1")), atol=1e-5, rtol=0)

@@ -5,7 +5,7 @@ A stage writes its faults into the column `VERDICT`, and so they are cached with
 """
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import numpy as np
@@ -54,6 +54,13 @@ def _origin(name: str, row: Row, index: int) -> Row:
     return {ORIGIN: Origin(name, index).stored}
 
 
+def origin_array(source: str, first: int, lines: Sequence[int | None]) -> pa.StructArray:
+    """The origins of consecutive rows. Arrow takes far longer over a dictionary for each."""
+    count = len(lines)
+    fields = [pa.repeat(source, count), pa.array(np.arange(first, first + count)), pa.array(lines, pa.int64())]
+    return pa.StructArray.from_arrays(fields, list(ORIGIN_TYPE))
+
+
 def with_origins(dataset: Data, name: str) -> Data:
     """Number the rows of the dataset `name`, unless they know where they came from."""
     if ORIGIN in column_names(dataset):
@@ -61,8 +68,7 @@ def with_origins(dataset: Data, name: str) -> Data:
     if isinstance(dataset, IterableDataset):
         return mapped(dataset, partial(_origin, name), {ORIGIN: ORIGIN_TYPE}, with_indices=True)
     count = len(dataset)
-    fields = [pa.repeat(name, count), pa.array(np.arange(count)), pa.nulls(count, pa.int64())]
-    table = pa.table({ORIGIN: pa.StructArray.from_arrays(fields, list(ORIGIN_TYPE))})
+    table = pa.table({ORIGIN: origin_array(name, 0, [None] * count)})
     added = Dataset(table, fingerprint=Hasher.hash((name, count)))
     return with_columns(dataset, added).with_format(**_format_of(dataset))
 

@@ -44,7 +44,7 @@ def _save_critic(trainer: "PPOTrainer", folder: Path) -> None:
     if isinstance(critic, PreTrainedModel) or is_peft_model(critic):
         critic.save_pretrained(folder, state_dict=weights)
     else:
-        folder.mkdir()
+        folder.mkdir(exist_ok=True)
         frozen = _frozen_names(critic)
         weights = {name: weight for name, weight in (weights or critic.state_dict()).items() if name not in frozen}
         copies = {name: weight.contiguous().clone() for name, weight in weights.items()}

@@ -13,6 +13,7 @@ from ...common.origins import ORIGIN
 from ..layouts.known import AS_GIVEN, CHATS, LABELS, is_internal
 from ..layouts.storage import portable
 from ..media.rows import IMAGE_FORMATS, MEDIA_COLUMNS, Row
+from ..verdicts import origin_array
 from .columns import Columns
 from .documents import DOCUMENTS, read_document, read_image
 from .records import read_json, read_parquet
@@ -175,14 +176,16 @@ class Batches:
             for row in rows:
                 self.on_row({self.names[key]: value for key, value in row.items()})
         cleaned = {name: self._cleaned(source, name, lines, batch) for name in batch}
-        path = str(source.path)
-        cleaned[ORIGIN] = [{"source": path, "index": at, "line": line} for at, line in enumerate(lines, self.count)]
+        origins = origin_array(str(source.path), self.count, lines)
         self.count += len(lines)
         if self.keeps_given:
             cleaned[AS_GIVEN] = [as_given(plain(row)) for row in rows]
-        is_good = [line not in source.bad for line in lines]
-        source.good += sum(is_good)
-        return {name: list(compress(values, is_good)) for name, values in cleaned.items()} if any(is_good) else {}
+        if not source.bad.keys().isdisjoint(lines):
+            is_good = [line not in source.bad for line in lines]
+            cleaned = {name: list(compress(values, is_good)) for name, values in cleaned.items()}
+            origins = origins.filter(is_good)
+        source.good += len(origins)
+        return cleaned | {ORIGIN: origins} if len(origins) else {}
 
     def read(self, sources: list[DataFile]) -> Iterator[dict[str, list[Any]]]:
         for source in sources:

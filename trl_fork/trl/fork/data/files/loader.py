@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import datasets
 import pyarrow as pa
@@ -59,7 +59,8 @@ def _stored(batch: dict[str, list[Any]], shapes: dict[str, Shape]) -> dict[str, 
 
 
 def _widened(shapes: dict[str, Shape], batch: dict[str, list[Any]]) -> dict[str, Shape]:
-    result = shapes | {name: widen(shapes.get(name), values) for name, values in batch.items()}
+    result = shapes | {name: widen(shapes.get(name), values) for name, values in batch.items() if name != ORIGIN}
+    result[ORIGIN] = {"source": str, "index": int, "line": int}
     return result | ({"chat_template_kwargs": datasets.Json} if "chat_template_kwargs" in result else {})
 
 
@@ -111,7 +112,7 @@ class Files:
 
     def _generate(self, shapes: dict[str, Shape]) -> Iterator[Row]:
         for batch in self._anew():
-            yield from rows_of(_stored(batch, shapes))
+            yield from rows_of(_stored(batch | {ORIGIN: cast(pa.Array, batch[ORIGIN]).to_pylist()}, shapes))
 
     def _streamed(self) -> IterableDataset:
         shapes: dict[str, Shape] = {}

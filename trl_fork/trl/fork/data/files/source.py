@@ -82,15 +82,17 @@ class DataFile:
             evidence = next((chunk for chunk in chunks if not chunk.isascii()), first)
         # The two that are excluded are written in ASCII, where LaTeX and base64 look like them
         options: dict[str, Any] = {
-            "prefer_superset": True,
+            "prefer_superset": not evidence.isascii(),
             "compat_names": False,
             "exclude_encodings": ["hz", "utf-7"],
         }
         encoding = chardet.detect(evidence, max_bytes=_EVIDENCE - 1, **options)["encoding"]
         if encoding is None:
             raise self.error(None, "this is no text. If it is a workbook or Parquet, give it its own extension.")
-        if not encoding.startswith("utf") and (word := re.search(rb".{0,40}[\x80-\xff].{0,40}", evidence)):
-            shown = evidence[evidence.rfind(b"\n", 0, word.start()) + 1 : word.end()].decode(encoding, "replace")
+        if not encoding.startswith("utf") and (accent := re.search(rb"[\x80-\xff]", evidence)):
+            shown = evidence[evidence.rfind(b"\n", 0, accent.start()) + 1 : accent.end() + 40].decode(
+                encoding, "replace"
+            )
             self.note(f"guessed the encoding {encoding}, and so read {shown[-80:].strip()!r}. If wrong: {_REMEDY}")
         return encoding
 
