@@ -41,6 +41,7 @@ WARNINGS = {
     "column_ignored": "A column never reaches the model.",
     "prompt_repeated": "The answer repeats its prompt, so the model learns to.",
     "special_tokens_stripped": "A reward function does not see some tokens that the answers are to have.",
+    "unknown_role": "A turn has a role that we do not know, so it is not taken for the assistant's.",
     "unknown_tool": "A function is called that the model is not shown.",
     "media_missing": "A placeholder has no image or video behind it, so it is trained as text.",
     "file_warning": "Part of a file had to be guessed or left out.",

@@ -6,7 +6,7 @@ from itertools import compress
 
 from ...common.codes import Fault
 from ...data.example import Content, Example
-from ...data.layouts.turns import Message, has_calls, is_masked, last_turn_of, mark_of, text_of
+from ...data.layouts.turns import ROLES, Message, has_calls, is_masked, last_turn_of, mark_of, text_of
 from ...data.media.rows import IMAGE_FORMATS, Row
 from ...data.task import Task
 from ...tokens.encoder import Encoder
@@ -37,6 +37,9 @@ class TextRules:
     def _turns(self, turns: list[Message], whole: TokenText, trained: TokenText) -> Iterator[Fault]:
         for index, turn in enumerate(turns):
             is_answer = index == len(turns) - 1 and turn["role"] == "assistant" and not is_masked(turn)
+            if turn["role"] not in ROLES and mark_of(turn) is None and not whole.missing(text_of(turn)):
+                cause = f"message {index} has the role {turn['role'][:40]!r}. If it is an answer, call it 'assistant'."
+                yield Fault("unknown_role", cause, text_of(turn))
             for piece in pieces_of_turn(turn):
                 # A short answer may well stand in the prompt too
                 line = (trained if is_answer and len(piece.text) < 40 else whole).missing(piece.text)
