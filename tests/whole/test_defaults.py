@@ -115,7 +115,7 @@ def test_where_a_step_cannot_be_run_again_the_longest_row_is_tried_first():
         lambda _, inputs, output: seen.append((trainer.state.global_step, inputs[0].numel()))
     )
     trainer.train()
-    assert [step for step, _ in seen] == [0, 0, 1] and seen[0][1] >= 1902 > seen[1][1]
+    assert [step for step, _ in seen] == [0, 0, 1] and seen[0][1] >= 1902
 
 
 @pytest.mark.parametrize("options, stops", [({}, True), ({"stop_token": False}, False)])

@@ -60,7 +60,7 @@ class ResponseParser:
         except (TemplateError, TypeError, ValueError):
             return None
         ids, start = encoded.sequences[0].ids, encoded.prompt_length
-        for item in formats:
+        for item in formats if ids[start:] else ():
             self.tokenizer.response_template = item
             if scored_text(parse_response(self.tokenizer, ids[start:], ids[:start], _TOOLS)) == scored_text(_CALLING):
                 return item
@@ -103,7 +103,7 @@ class ResponseParser:
             )
 
     def _parsed(self, ids: list[int], prompt_ids: list[int], tools: Any) -> dict[str, Any]:
-        return parse_response(self.tokenizer, ids, prompt_ids, tools) if self.format else {}
+        return parse_response(self.tokenizer, ids, prompt_ids, tools) if self.format and ids else {}
 
     def turn(self, ids: list[int], prompt_ids: list[int], tools: Any) -> dict[str, Any]:
         """Return a response as the assistant's turn that a chat template would write it from."""
