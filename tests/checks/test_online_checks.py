@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.tiny_checkpoints import EOS, assistant, load, user
+from tests.support.tiny_checkpoints import EOS, assistant, user
 from tests.support.trainers import build
 from trl.label_check import LabelCheckError
 
@@ -64,16 +64,10 @@ def test_a_sound_run(name):
     [
         ({"prompt": user("?") + assistant("7")}, "prompt_has_answer"),
         ({"prompt": user(f"Say {EOS}")}, "marker_in_text"),
-        ({"prompt": user("Where?"), "solution": "<|box|>7"}, "special_tokens_stripped"),
     ],
 )
-def test_prompts(name, row, code, caplog):
-    tokenizer = load()[1]
-    tokenizer.add_tokens(["<|box|>"], special_tokens=True)
-    rows, options = [{"prompt": user("?"), "solution": "7"}, row], {"processing_class": tokenizer, "max_steps": 1}
-    if code != "special_tokens_stripped":
-        with pytest.raises(LabelCheckError, match=rf"{code} in 1 row \(1\)"):
-            found(name, rows, **options)
-        options["accept_label_findings"] = [code]
-    assert build(name, rows, **options).train().global_step == 1
-    assert (f"{code} in 1 row (1)" in caplog.text) == (code == "special_tokens_stripped")
+def test_prompts(name, row, code):
+    rows = [{"prompt": user("?")}, row]
+    with pytest.raises(LabelCheckError, match=rf"{code} in 1 row \(1\)"):
+        found(name, rows, max_steps=1)
+    assert build(name, rows, max_steps=1, accept_label_findings=[code]).train().global_step == 1

@@ -230,6 +230,31 @@ def _stacked(model: "PeftModel", new_config: Any) -> Any:
     return model
 
 
+def _keeping_ties(model: Any, config: Any) -> Any:
+    """PEFT would train a tied embedding and head as two copies, of which some converters read only one."""
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    names = {path.rpartition(".")[2] for path, module in model.named_modules() if module in ends}
+    is_tied = not is_peft_model(model) and ends[1] is not None and ends[0].weight is ends[1].weight
+    if is_tied and hasattr(config, "ensure_weight_tying") and names <= set(config.modules_to_save or ()):
+        config = copy.deepcopy(config)
+        config.ensure_weight_tying = True
+    return config
+
+
+def _with_targets(model: Any, config: Any) -> Any:
+    """PEFT has default layers only for the models that it lists. Any other gets all of its language model's."""
+    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as listed
+
+    has_targets = config.peft_type != "LORA" or config.target_modules or config.target_parameters
+    if has_targets or model.config.model_type in listed:
+        return config
+    base = model.get_base_model() if is_peft_model(model) else model
+    own, config = set(base.get_decoder().modules()) - {base.get_output_embeddings()}, copy.deepcopy(config)
+    paths = [path for path, module in base.named_modules() if module in own and isinstance(module, nn.Linear)]
+    config.target_modules = {path.removesuffix(".base_layer") for path in paths if ".lora_" not in path} or None
+    return config
+
+
 def continue_adapter(model: "PeftModel", peft_config: Any) -> tuple[Any, Any]:
     """
     Return the model and the `peft_config` that a trainer goes on with.
@@ -239,6 +264,7 @@ def continue_adapter(model: "PeftModel", peft_config: Any) -> tuple[Any, Any]:
     """
     if not hasattr(peft_config, "peft_type"):
         return model, peft_config
+    peft_config = _with_targets(model, _keeping_ties(model, peft_config))
     if is_peft_model(model):
         return _stacked(model, peft_config), None
     if revision := vars(model).get("base_revision"):

@@ -46,18 +46,17 @@ def add_special_tokens(
     return tokenizer.convert_tokens_to_ids(lacking)
 
 
-def _dead_rows(layer: Any, tokens: list[int]) -> set[int]:
-    """Those of `tokens` whose row is all but zero, or points the same way as another."""
-    weight = layer.weight.detach()
+def _dead_rows(layer: Any, tokens: list[int]) -> tuple[set[int], set[int]]:
+    """Those of `tokens` whose row is all but zero, and those whose row points the same way as another."""
+    weight, twins = layer.weight.detach(), set()
     ids = torch.tensor([token for token in tokens if token < len(weight)], dtype=torch.long, device=weight.device)
     norms = torch.linalg.vector_norm(weight, dim=1).float()
-    dead = set(ids[norms[ids] < 1e-3 * norms.median()].tolist())
     sketch = F.normalize(weight[:, :_SKETCH].float(), dim=1)
     for chunk in ids.split(256):
         nearness = (sketch[chunk] @ sketch.T).scatter_(1, chunk[:, None], 0)
         cosines = F.cosine_similarity(weight[chunk].float(), weight[nearness.argmax(1)].float(), eps=1e-20)
-        dead.update(chunk[cosines >= _TWINS].tolist())
-    return dead
+        twins.update(chunk[cosines >= _TWINS].tolist())
+    return set(ids[norms[ids] < 1e-3 * norms.median()].tolist()), twins
 
 
 def _sampled_tokens(dataset: Data, encoder: Encoder) -> tuple[set[int], set[int]]:
@@ -94,13 +93,16 @@ def _unlearnable(model: PreTrainedModel, dataset: Data, encoder: Encoder) -> set
         seen, trained = _sampled_tokens(dataset, encoder)
     added = renderer.tokenizer.get_added_vocab()
     with maybe_gather_lm_head_ctx(*(layer.weight for layer in layers if hasattr(layer.weight, "ds_id"))):
-        dead = set().union(*(_dead_rows(layer, [*seen, *added.values()]) for layer in layers))
+        (unseen, alike), of_head = (_dead_rows(layer, [*seen, *added.values()]) for layer in layers)
+    # A model writes a token by the head's row, so it has learnt one whose embedding only resembles another's
+    unlearnt = unseen.union(*of_head)
+    dead = unlearnt | alike
     # The sample may miss a rare one
     rare = {text: token for text, token in added.items() if token in dead - seen - set(renderer.media_ids)}
     columns = (*TEXT_COLUMNS, encoder.text_field, *(getattr(dataset, "column_names", None) or ()))
     if rare and isinstance(dataset, Dataset) and may_hold(dataset, set(columns), "|".join(map(_quoted, rare))):
         trained |= {token for text, token in rare.items() if may_hold(dataset, set(columns), _quoted(text))}
-    return dead & (seen | trained) if dead & trained else set()
+    return dead & (seen | trained) if unlearnt & trained else set()
 
 
 def _quoted(text: str) -> str:
@@ -160,17 +162,6 @@ def _with_rows(model: PreTrainedModel, config: Any, tokens: list[int], is_sharde
     for name in names[:1] if is_tied else names:
         given[name] = sorted({*given.get(name, ()), *tokens})
     config.trainable_token_indices = given
-    return config
-
-
-def keeping_ties(model: PreTrainedModel, config: Any) -> Any:
-    """PEFT would train a tied embedding and head as two copies, of which some converters read only one."""
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
-    names = {path.rpartition(".")[2] for path, module in model.named_modules() if module in ends}
-    is_tied = not is_peft_model(model) and ends[1] is not None and ends[0].weight is ends[1].weight
-    if is_tied and hasattr(config, "ensure_weight_tying") and names <= set(config.modules_to_save or ()):
-        config = copy.deepcopy(config)
-        config.ensure_weight_tying = True
     return config
 
 

@@ -160,7 +160,8 @@ def load_rows(
     entries, reward_names = _entries(options, mixture), getattr(script_args, "reward_funcs", None) or ()
     _refuse_clashes(options, mixture, entries)
     args.system_prompt = None if options.system_prompt is None else _system_prompt(options.system_prompt)
-    reader = replace(Reader.of(task, args), has_references=any(name in METRICS for name in reward_names))
+    has_references = any(name in METRICS for name in reward_names) or getattr(script_args, "chosen", None) == "answer"
+    reader = replace(Reader.of(task, args), has_references=has_references)
     loading = replace(_loading(options, args, reader, mixture), keeps_given=keeps_given)
     mixed = mix(entries, loading, name)
     if mixed.table and os.environ.get("RANK", "0") == "0":

@@ -1,9 +1,10 @@
 """`trl generate`: write a model's predictions, or its best samples as the next stage's data."""
 
+import json
 import math
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -12,8 +13,11 @@ from typing import Any
 from trl.scripts.utils import DatasetMixtureConfig
 
 from ..common.escaping import escape
+from ..common.isolation import stop_token_ids
+from ..data.layouts.known import REFERENCE
 from ..data.media.rows import Row
 from ..data.task import Task
+from ..evaluation.answers import scored_text
 from ..evaluation.candidate import Candidate, is_reward_model
 from ..evaluation.decoding import Answer
 from ..evaluation.keeping import Sample, best, training_row, worst
@@ -36,6 +40,9 @@ class GenerateArguments(InferenceArguments):
         "`best` writes each prompt's best answer for `trl sft`, and `pairs` its best against its worst for `trl dpo`.",
         choices=["all", "best", "pairs"],
     )
+    chosen: str = option(
+        "best", "With --keep pairs, `answer` prefers the row's own answer to a sample.", choices=["best", "answer"]
+    )
     min_reward: float | None = option(None, "With --keep, leave out the prompts whose best reward is below this.")
 
 
@@ -43,7 +50,9 @@ def _output_file(options: GenerateArguments) -> Path:
     path = Path(options.output_file or "")
     if path.suffix.lower() not in (".jsonl", ".csv"):
         raise ValueError("Give --output_file, a name that ends in .jsonl or .csv.")
-    if options.num_generations < (2 if options.keep == "pairs" else 1):
+    if options.chosen == "answer" and options.keep != "pairs":
+        raise ValueError("--chosen answer needs --keep pairs.")
+    if options.num_generations < (2 if (options.keep, options.chosen) == ("pairs", "best") else 1):
         raise ValueError("--num_generations must be at least 1, and with --keep pairs at least 2.")
     if options.keep != "all" and not (options.reward_funcs or options.reward_model_path):
         raise ValueError(f"--keep {options.keep} needs scores. Give --reward_funcs or --reward_model_path.")
@@ -77,6 +86,17 @@ def _completion(parser: ResponseParser, question: Question, answer: Answer) -> A
     return [turn | {"content": turn["content"].removeprefix(parser.lead)}] if example.is_chat else turn["content"]
 
 
+def _own_answer(candidate: Candidate, row: Row, question: Question) -> tuple[Any, Answer]:
+    """A row's own answer, as a row to train on has it and as the model would write it."""
+    example, turn = question.encoded.example, json.loads(row[REFERENCE])
+    completion = [{"role": "assistant"} | turn] if example.is_chat else turn["content"]
+    encoded = candidate.renderer(replace(example, answers=[completion]))
+    ids = encoded.sequences[0].ids[encoded.prompt_length :]
+    stops = stop_token_ids(candidate.model, candidate.renderer.tokenizer)
+    length = next((at + 1 for at, token in enumerate(ids) if token in stops), None)
+    return completion, Answer(ids[:length], scored_text(turn), False)
+
+
 def _sample(job: Job, candidate: Candidate, reward_model: Candidate | None, rows: list[Row]) -> Measures:
     """Return columns with a value for each answer."""
     options: Any = job.options
@@ -91,6 +111,10 @@ def _sample(job: Job, candidate: Candidate, reward_model: Candidate | None, rows
     columns |= rewards if len(rewards) > 1 else {}
     if options.keep != "all":
         columns["completion"] = [_completion(parser, questions[at // count], item) for at, item in enumerate(answers)]
+    if options.chosen == "answer":
+        completions, own = zip(*map(partial(_own_answer, candidate), rows, questions), strict=True)
+        rewards = rewards_of(rows, questions, list(own), candidate.renderer, job.functions, reward_model)
+        columns["own"] = [(completion, _total(rewards, at, 1), False) for at, completion in enumerate(completions)]
     return columns | {"is_cut": [answer.hit_limit for answer in answers]}
 
 
@@ -109,7 +133,9 @@ def _choices(columns: Measures, options: GenerateArguments) -> tuple[list[dict[s
         usable = (at for at in range(start, start + count) if columns["prediction"][at].strip())
         samples = [Sample(*(columns[name][at] for name in ("completion", "reward", "is_cut"))) for at in usable]
         samples = [sample for sample in samples if sample.reward is not None]
-        winner = best(samples)
+        own = [Sample(*columns["own"][start // count])] if "own" in columns else []
+        samples += [sample for sample in own if sample.reward is not None]
+        winner = best([sample for sample in samples if sample in own or not own])
         choices.append({})
         if winner is None:
             unusable += 1
@@ -117,7 +143,7 @@ def _choices(columns: Measures, options: GenerateArguments) -> tuple[list[dict[s
             low += 1
         else:
             loser = worst(samples)
-            tied += winner.reward == loser.reward and count > 1
+            tied += winner.reward == loser.reward and len(samples) > 1
             pair = {"chosen": winner, "rejected": loser} if winner.reward > loser.reward else {}
             choices[-1] = {"completion": winner} if options.keep == "best" else pair
     fate = "are left out" if options.keep == "pairs" else "are kept, however low their reward (see --min_reward)"

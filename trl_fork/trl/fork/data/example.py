@@ -12,7 +12,7 @@ from trl.data_utils import extract_prompt
 from .layouts.conversion import split_pair
 from .layouts.known import starts_conversation
 from .layouts.turns import Message, from_json, is_masked, last_turn_of, lists_tools, read_turns
-from .media.rows import MEDIA_COLUMNS, MediaRow, Row, has_media, split_media
+from .media.rows import MEDIA_COLUMNS, MediaRow, Row, has_media, lacks_template, split_media
 from .task import Task
 
 
@@ -75,6 +75,9 @@ class Example:
     def _gather_media(self, row: Row, processor: object) -> None:
         if not isinstance(processor, ProcessorMixin):
             raise ValueError("it has an image or a video, but the model takes only text.")
+        if not self.is_chat and lacks_template(self.prompt, processor):
+            self.prompt = read_turns(self.prompt, "user")
+            self.answers = [read_turns(answer, "assistant") for answer in self.answers]
         is_pair = len(self.answers) == 2
         for answer in self.answers if self.is_chat and self.prompt else ():
             if has_media({"messages": [turn for turn in answer if is_pair or turn["role"] == "assistant"]}):

@@ -56,15 +56,11 @@ def reward_arguments(
     tokenizer = parser.tokenizer
     columns = {key: [row.get(key) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)}
     prompts = columns.pop("prompt", None) or tokenizer.batch_decode(prompt_ids, skip_special_tokens=True)
-    texts = map(parser.text, completion_ids)
-    completions = [
-        text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
-        for prompt, text in zip(prompts, texts, strict=True)
-    ]
+    are_chats = [not isinstance(prompt, str) for prompt in prompts]
     return columns | {
         "prompts": prompts,
         "prompt_endings": tokenizer.batch_decode([ids[-_ENDING:] for ids in prompt_ids]),
-        "completions": list(map(parser.for_rewards, completions, rows, completion_ids, prompt_ids)),
+        "completions": list(map(parser.for_rewards, are_chats, rows, completion_ids, prompt_ids)),
         "completion_ids": completion_ids,
         "trainer_state": None,
         "log_extra": lambda column, values: None,  # it fills GRPO's table of training completions

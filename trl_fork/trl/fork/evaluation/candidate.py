@@ -1,9 +1,9 @@
 """A model as a server would load it, and what it makes of some rows."""
 
 import json
-from collections.abc import Callable, Collection
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from ..adapters.stops import add_stop_token, end_of_turn
 from ..checks.labels.text_rules import TextRules
 from ..common.isolation import generating
 from ..common.origins import Origin
+from ..compute.keeping import Kept, keeping_images
 from ..compute.layers import fast_layers
 from ..compute.passes.budget import Budget
 from ..compute.passes.inference import Inference
@@ -91,13 +92,19 @@ class Serving:
     max_pixels: int | None = None
     video_fps: float | None = None
     first: ProcessorMixin | None = None  # that of the model which a baseline is compared with
+    kept: Kept = field(default_factory=Kept)
 
-    def show_media_alike(self, processor: ProcessorMixin) -> None:
-        limit_media(processor, self.max_pixels, self.video_fps)
+    def show_media_alike(self, processor: ProcessorMixin, config: Any) -> None:
+        limit_media(processor, config, self.max_pixels, self.video_fps)
         self.first = self.first or processor
-        for part in ("image_processor", "video_processor"):
-            if type(getattr(processor, part, None)) is type(getattr(self.first, part, "")):
-                setattr(processor, part, getattr(self.first, part))
+        if type(processor) is type(self.first):
+            names = vars(self.first).keys() & {"image_processor", "video_processor", "image_seq_len"}
+            vars(processor).update({name: getattr(self.first, name) for name in names})
+
+    @contextmanager
+    def running(self, model: PreTrainedModel) -> Iterator[None]:
+        with fast_layers(model, fuses_norms=False), keeping_images(model, self.kept):
+            yield
 
 
 class Candidate:
@@ -109,13 +116,14 @@ class Candidate:
         if not self.is_reward_model:
             self.model = _merged_if_exact(self.model)
             add_fused_lm_head(self.model.get_base_model() if is_peft_model(self.model) else self.model)
+        self.model.requires_grad_(False)
         trust = serving.loading["trust_remote_code"]
         processor = load_processor(self.model, get_config_model_id(self.model.config), trust_remote_code=trust)
         if serving.chat_template is not None and not self.is_reward_model:
             processor.chat_template = serving.chat_template
             add_stop_token(self.model, end_of_turn(processor))
         if isinstance(processor, ProcessorMixin):
-            serving.show_media_alike(processor)
+            serving.show_media_alike(processor, self.model.config)
         self.renderer = Renderer(processor)
         self.renderer.beside_media = self.renderer.is_vlm and rows.has_media
         self.inference = Inference(Budget.of(serving.budget))
@@ -183,7 +191,7 @@ class Candidate:
         order = sorted(range(len(rows)), key=lambda index: -len(rows[index].sequences[0].ids))
         size = self.serving.batch_size
         batches = [order[start : start + size] for start in range(0, len(order), size)]
-        with fast_layers(self.model, fuses_norms=False):
+        with self.serving.running(self.model):
             return self.loop.run(label, batches, work, (self.version, _contents(rows)))
 
     def log_probs(self, rows: list[Encoded], origins: Origins) -> list[list[tuple[float, int]]]:
@@ -213,5 +221,5 @@ class Candidate:
         self._refuse_long(prompts, origins, config.max_new_tokens)
         self._refuse_lost(prompts, origins)
         decoder = Decoder(self.model, self.renderer, config, self.inference, self.loop, self.serving.batch_size)
-        with generating(None, self.model, config), fast_layers(self.model, fuses_norms=False):
+        with generating(None, self.model, config), self.serving.running(self.model):
             return decoder.answers(questions, count, (self.version, _contents(prompts), kwargs, count))

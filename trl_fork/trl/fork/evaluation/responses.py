@@ -112,12 +112,14 @@ class ResponseParser:
             return parsed
         return {"role": "assistant", "content": self.text(ids)}
 
-    def for_rewards(self, completion: Any, row: Row, ids: list[int], prompt_ids: list[int]) -> Any:
-        """Return `completion`, with its calls parsed if its row has tools or an answer that calls one."""
+    def for_rewards(self, is_chat: bool, row: Row, ids: list[int], prompt_ids: list[int]) -> Any:
+        """Return a completion, with its calls parsed if its row has tools or an answer that calls one."""
         if '"tool_calls": [{' in (row.get(REFERENCE) or ""):
             self.refuse_unread_calls()
-        elif not (row.get("tools") and self.reads_calls) or isinstance(completion, str):
-            return completion
+        elif not is_chat:
+            return self.text(ids)
+        elif not (row.get("tools") and self.reads_calls):
+            return [{"role": "assistant", "content": self.text(ids)}]
         return [self.turn(ids, prompt_ids, read_tools(row.get("tools")))]
 
     def __call__(self, ids: list[int], text: str, prompt_ids: list[int], tools: Any) -> tuple[str, str | None]:

@@ -20,9 +20,9 @@ from ..data.media.rows import Row, has_media, media_sources
 _OF_A_MODEL = (".safetensors", ".bin", ".json", ".jinja", ".model", ".py")
 
 
-def _file_hash(location: str | Path) -> str | None:
+def _file_hash(source: str | Path) -> str | None:
     try:
-        with fsspec.open(location, expand=False) as file:
+        with fsspec.open(location_of(source), expand=False) as file:
             return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
     except OSError:  # whatever reads it next names the row
         return None
@@ -42,10 +42,12 @@ def model_version(path: str, revision: str | None = None) -> str:
 def media_version(rows: Iterable[Row]) -> str | None:
     """Of the images and videos that some rows name by a path or a URL."""
     sources = (source for row in rows if has_media(row) for source in media_sources(row))
-    locations = (
-        location_of(item) for source in sources for item in (source if isinstance(source, list) else [source])
+    items = (item for source in sources for item in (source if isinstance(source, list) else [source]))
+    places = (
+        not item.get("bytes") and (item.get("path") or item.get("url")) if isinstance(item, dict) else item
+        for item in items
     )
-    named = dict.fromkeys(location for location in locations if isinstance(location, str))
+    named = dict.fromkeys(place for place in places if isinstance(place, str) and not place.startswith("data:"))
     return digest(list(map(_file_hash, named))).hex() if named else None
 
 

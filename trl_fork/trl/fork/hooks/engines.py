@@ -8,7 +8,9 @@ from accelerate.utils import DynamoBackend
 from torch import Tensor, nn
 from transformers import ProcessorMixin, Trainer
 
+from ..compute.keeping import keeping_images
 from ..compute.layers import fast_layers
+from ..compute.passes.inference import inference_of
 from ..compute.passes.processes import is_sharded
 from ..data.media.lockstep import keep_in_step
 
@@ -47,8 +49,13 @@ def with_fast_layers(trainer: Trainer) -> ExitStack:
     """A compiler fuses them itself, and an engine gathers a layer's weights only if it is called."""
     args, stack = trainer.args, ExitStack()
     has_engine = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or is_sharded(trainer) or args.n_gpu > 1
-    if not has_engine and trainer.accelerator.state.dynamo_plugin.backend == DynamoBackend.NO:
-        for model in (trainer.model, getattr(trainer, "ref_model", None)):
-            if isinstance(model, nn.Module):
-                stack.enter_context(fast_layers(model, fuses_norms=bool(args.max_tokens_per_pass)))
+    if has_engine or trainer.accelerator.state.dynamo_plugin.backend != DynamoBackend.NO:
+        return stack
+    reference = getattr(trainer, "ref_model", None)
+    for model in filter(None, (trainer.model, reference)):
+        stack.enter_context(fast_layers(model, fuses_norms=bool(args.max_tokens_per_pass)))
+    if args.max_tokens_per_pass:
+        fixed = None if getattr(args, "sync_ref_model", False) else reference
+        for model in filter(None, (trainer._trl_policy, getattr(trainer, "value_model", None), fixed)):
+            stack.enter_context(keeping_images(model, inference_of(trainer).kept))
     return stack

@@ -12,7 +12,7 @@ from transformers.trainer_utils import EvalLoopOutput, PredictionOutput
 
 from ..adapters.stacking import continue_adapter
 from ..adapters.stops import add_stop_token, end_of_turn
-from ..adapters.tokens import keeping_ties, train_new_tokens
+from ..adapters.tokens import train_new_tokens
 from ..checks.labels.rendering import show
 from ..checks.labels.report import LabelReport
 from ..common.findings import Findings, refuse
@@ -53,7 +53,9 @@ class OfflineHooks(StepHooks):
         new_ids: list[int],
     ) -> tuple[PreTrainedModel, Any]:
         """Return the model, and the adapter that the trainer is to add to it. `new_ids` are tokens that were added."""
-        limit_media(processing_class, getattr(args, "max_pixels", None), getattr(args, "video_fps", None))
+        limit_media(
+            processing_class, model.config, getattr(args, "max_pixels", None), getattr(args, "video_fps", None)
+        )
         if getattr(args, "freeze_vision_tower", False):
             peft_config = freeze_vision_tower(model, peft_config)
         rows = pipeline_of(self)
@@ -63,7 +65,7 @@ class OfflineHooks(StepHooks):
         encoder = Encoder(rows.task, Renderer(processing_class), text_field_of(args), args.system_prompt)
         self._trl_setup = Findings.of(args, "eval")
         peft_config = train_new_tokens(model, peft_config, dataset, encoder, args, new_ids, self._trl_setup)
-        return continue_adapter(model, peft_config and keeping_ties(model, peft_config))
+        return continue_adapter(model, peft_config)
 
     def _trl_survey(
         self,

@@ -17,6 +17,7 @@ from ..compute.passes.inference import inference_of
 from ..compute.passes.step import MicroBatch, Policy
 from ..compute.passes.switches import Switches
 from ..compute.sharing.host import moved
+from ..compute.sharing.parts import plain
 from ..compute.sharing.planning import PIXELS
 
 
@@ -110,6 +111,23 @@ class TrainerObjective:
 
     def needs_every_row(self) -> bool:
         return self.trainer._name not in ("GRPO", "RLOO") or self.trainer.args.logging_strategy != "no"
+
+
+def is_fixed_reference(trainer: "StepHooks", model: nn.Module) -> bool:
+    """Whether `model` is now DPO's or KTO's reference, and will give the same for rows that may come again."""
+    args = trainer.args
+    if trainer._name not in ("DPO", "KTO") or not args.max_tokens_per_pass or not trainer.is_in_train:
+        return False
+    if (
+        args.sync_ref_model
+        or not args.disable_dropout
+        or (trainer.state.num_train_epochs < 2 and trainer.model.training)
+    ):
+        return False
+    if trainer.ref_model is not None:
+        return plain(model) is plain(trainer.ref_model)
+    layers = trainer._trl_passes.switches(trainer.model_wrapped).adapters if trainer._trl_passes else []
+    return any(layer.disable_adapters or layer.active_adapters == ["ref"] for layer in layers[:1])
 
 
 def probe_forward(trainer: "StepHooks", inputs: dict[str, Tensor]) -> Tensor:

@@ -127,11 +127,15 @@ class Prompts:
         return ResponseParser(Renderer(self.trainer.processing_class))
 
     def with_calls(self, completions: list[Any], ids: list[list[int]]) -> list[Any]:
-        """Parse the calls to the rows' tools. The trainer has seen to those that it runs itself."""
+        """Keep special tokens and parse calls, unless the trainer has done so, by the tokenizer's format or for its tools."""
         batch = self._batch
         if batch is None or len(batch.prompt_ids or ()) != len(ids) or getattr(self.trainer, "tools", None):
             return completions
-        return list(map(self._parser.for_rewards, completions, batch.rows, ids, batch.prompt_ids or ()))
+        are_chats = [not isinstance(completion, str) for completion in completions]
+        if all(are_chats) and getattr(self._parser.renderer.tokenizer, "response_template", None) is not None:
+            if not any(row.get("tools") for row in batch.rows):
+                return completions
+        return list(map(self._parser.for_rewards, are_chats, batch.rows, ids, batch.prompt_ids or ()))
 
     def with_row_tools(
         self, texts: list[str], conversations: list[Row], processing_class: ProcessingClass

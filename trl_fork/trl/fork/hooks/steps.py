@@ -1,8 +1,10 @@
 """What the mixins of the offline and the online trainers have in common."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import nullcontext
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 from accelerate.data_loader import DataLoaderShard
@@ -17,10 +19,11 @@ from ..compute.sharing.host import moved
 from ..compute.sharing.planning import PIXELS
 from ..compute.sharing.support import set_prefix_sharing, sharing_of
 from ..data.layouts.storage import Datasets
+from ..data.media.options import vision_tower
 from .base import means_of_sets
 from .engines import touch_all_weights, with_fast_layers
 from .memory import choose_budget, passes_for, training_in_passes, try_longest_row
-from .passes import TrainerObjective, loss_obstacle, prepared_batch, probe_forward, scores_in_parts
+from .passes import TrainerObjective, is_fixed_reference, loss_obstacle, prepared_batch, probe_forward, scores_in_parts
 
 
 def _plans_on_host(trainer: Trainer) -> bool:
@@ -40,6 +43,9 @@ class StepHooks(Trainer):
         touch_all_weights(self, *models)
         set_prefix_sharing(self, models, self.args.prefix_sharing, getattr(self, "_is_vision_dataset", False))
         self._trl_passes = passes_for(self, self.model, loss_obstacle(self))
+        self._trl_passes.inference.is_fixed = partial(is_fixed_reference, cast(StepHooks, weakref.proxy(self)))
+        if models[1] is not None and (tower := vision_tower(models[1])):
+            tower.requires_grad_(False)  # by which it is known to be frozen
 
     def get_train_dataloader(self) -> DataLoader:
         loader = super().get_train_dataloader()

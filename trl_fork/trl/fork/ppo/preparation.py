@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from trl.models.utils import disable_encoder_input_grads
 from trl.trainer.utils import frozen_copy
 
 from .batches import backbone
@@ -35,3 +36,4 @@ def enable_checkpointing(model: PreTrainedModel, kwargs: dict[str, Any] | None) 
         model.enable_input_require_grads()
     options = {key: kwargs.pop(key) for key in ("every_n_layers", "offload") if key in kwargs}
     model.activation_checkpointing_enable(kwargs or None, **options)
+    disable_encoder_input_grads(model, kwargs.get("use_reentrant", False))

@@ -13,16 +13,12 @@ from ...tokens.render import Renderer
 _CHAT: list[Message] = [{"role": role, "content": "?"} for role in ("user", "assistant", "user", "assistant")]
 
 
-def special_tokens(renderer: Renderer) -> list[str]:
-    """Return the special tokens that decoding leaves out, except image and video placeholders."""
-    added = renderer.tokenizer.added_tokens_decoder.items()
-    return [token.content for number, token in added if token.special and number not in renderer.media_ids]
-
-
 def turn_markers(renderer: Renderer) -> list[str]:
     with suppress(TemplateError, ValueError):
         text = renderer.render(_CHAT)
-        return [token for token in special_tokens(renderer) if token in text and "think" not in token.lower()]
+        added = renderer.tokenizer.added_tokens_decoder.items()
+        special = [token.content for number, token in added if token.special and number not in renderer.media_ids]
+        return [token for token in special if token in text and "think" not in token.lower()]
     return []
 
 

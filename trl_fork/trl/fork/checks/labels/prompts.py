@@ -12,7 +12,8 @@ from ...data.media.rows import Row
 from ...data.media.scanning import undecoded
 from ...tokens.encoder import Encoder
 from ...tokens.render import Encoded, Renderer
-from .markers import markers_in, special_tokens, turn_markers
+from .markers import markers_in, turn_markers
+from .media_rules import media_faults
 from .rendering import Sample, pieces_of
 from .report import LabelReport, percentiles
 from .sources import RowSelection
@@ -22,32 +23,18 @@ class PromptRules:
     def __init__(self, renderer: Renderer) -> None:
         self.renderer = renderer
         self.markers = turn_markers(renderer)
-        is_parsed = getattr(renderer.tokenizer, "response_template", None) is not None
-        ends = (
-            *self.markers,
-            renderer.tokenizer.bos_token,
-            renderer.tokenizer.eos_token,
-            renderer.tokenizer.pad_token,
-        )
-        self.stripped = [] if is_parsed else [token for token in special_tokens(renderer) if token not in ends]
 
     def fingerprint(self) -> object:
-        return self.stripped
+        return self.markers
 
     def __call__(self, row: Row, parts: list[Encoded]) -> Iterator[Fault]:
-        example, prompt = parts[0].example, parts[0].sequences[0].text
+        example = parts[0].example
         if example.is_chat:
             yield from markers_in(example.prompt, self.markers, self.renderer)
             if example.prompt[-1]["role"] == "assistant" and not example.template_kwargs.get("continue_final_message"):
                 cause = "the last turn is the assistant's. Move it to a column of its own, for the reward functions."
                 yield Fault("prompt_has_answer", cause, text_of(example.prompt[-1]))
-        said = [text_of(turn) for turn in example.prompt] if example.is_chat else []
-        said += [value for value in row.values() if isinstance(value, str)]
-        for token in self.stripped:
-            if any(token in text for text in said) or (token == "</think>" and "<think>" in prompt):
-                cause = f"{token} is expected, but a reward function will not see it. Decode `completion_ids` in it."
-                yield Fault("special_tokens_stripped", cause, token)
-                return
+        yield from media_faults(parts[0], self.renderer)
 
 
 def prompt_report(dataset: Data, encoder: Encoder, findings: Findings, max_rows: int | None) -> LabelReport:

@@ -1,22 +1,21 @@
 """Faults that show in a row's text: what it says, against what the model gets."""
 
-import re
 from collections.abc import Iterator
 from itertools import compress
 
 from ...common.codes import Fault
 from ...data.example import Content, Example
 from ...data.layouts.turns import ROLES, Message, has_calls, is_masked, last_turn_of, mark_of, text_of
-from ...data.media.rows import IMAGE_FORMATS, Row
+from ...data.media.rows import Row
 from ...data.task import Task
 from ...tokens.encoder import Encoder
 from ...tokens.render import Encoded
 from .column_rules import mistaken_rows, unread_columns
 from .conservation import TokenText, pieces_of_turn, split_reasoning, tool_names
 from .markers import markers_in, turn_markers
+from .media_rules import media_faults
 
 
-_TAGGED_IMAGE = re.compile(rf"<img>[^<>]+\.({'|'.join(IMAGE_FORMATS)})</img>", re.IGNORECASE)
 _REMEDIES = {
     "text": "Use the roles that the chat template knows (usually system, user, assistant and tool) and the form of "
     "`content` that it reads (a string, or a list of parts), or another template.",
@@ -117,15 +116,7 @@ class TextRules:
             and any(turn["role"] != "assistant" for turn in example.answers[0])
         ):
             yield Fault("others_trained", "KTO scores all of an answer. Move all but its last turn to the prompt.")
-        if renderer.is_vlm and (tagged := _TAGGED_IMAGE.search(encoded.sequences[0].text)):
-            yield Fault("content_lost", "an image in `<img>` tags is not read. Move it to `images`.", tagged[0])
-        tags = [
-            "<image>",
-            "<video>",
-            *self.tokenizer.convert_ids_to_tokens(renderer.media_ids),
-        ] * renderer.beside_media
-        for tag in (tag for tag in tags if not example.media and tag in encoded.sequences[0].text):
-            yield Fault("media_missing", f"it mentions `{tag}`. Add the media if they are missing.", tag)
+        yield from media_faults(encoded, renderer)
 
     def _pair(self, encoded: Encoded, kept: slice) -> Iterator[Fault]:
         example, (chosen, rejected) = encoded.example, encoded.sequences

@@ -1,7 +1,8 @@
 """`max_tokens_per_pass="auto"`: measure a budget before the first step, and try the longest row."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -14,7 +15,9 @@ from transformers import PretrainedConfig
 
 from ...common.escaping import warn
 from ...common.isolation import forked_rng
+from ...data.media.options import vision_tower
 from ..sharing.parts import plain
+from ..sharing.planning import PIXELS
 from .budget import Budget, is_out_of_memory
 from .cutting import Cutter, Pass
 from .measuring import PROBE_LENGTHS, Costs, Use, free_memory, memory_use, optimizer_bytes
@@ -80,47 +83,64 @@ class Probe:
         uses = [self._use(self.text(length), this) for this in rounds for length in PROBE_LENGTHS]
         return [Costs.of(own, self.config) for own in zip(*uses, strict=True)]
 
-    def _try(self, inputs: dict[str, Tensor], cutter: Cutter) -> None:
-        plan = partial(self.passes.rounds, cutter, [list(range(len(cutter.keys)))])
-        self.passes.until_it_fits(self.model, plan, lambda rounds: self._use(inputs, *rounds), ends_step=False)
+    def _try(self, inputs: dict[str, Tensor], is_checkpointed: bool = False) -> int:
+        """Run one row, with checkpointing if it is asked for or needed. Return the bytes that it keeps."""
+        cutter = Cutter.of([inputs], self.policy)
 
-    def _measure(self, optimizer: Optimizer, row: Pass, batch_size: int) -> tuple[Budget, int]:
-        """Return the budget, and the tokens that fit in all of the free memory. `row` is the longest."""
+        def plan() -> Round:
+            (this,) = self.passes.rounds(cutter, [list(range(len(cutter.keys)))])
+            return replace(this, is_checkpointed=is_checkpointed or this.is_checkpointed)
+
+        uses = self.passes.until_it_fits(self.model, plan, partial(self._use, inputs), ends_step=False)
+        return sum(use.kept for use in uses)
+
+    def _measure(self, optimizer: Optimizer, row: Pass, batch_size: int) -> tuple[Budget, int, float]:
+        """Return the budget for text, the tokens that fit in all of the free memory, and its bytes."""
         states, on_cpu = optimizer_bytes(optimizer), self.device.type == "cpu"
         costs = self._costs()
         own = [(cost, free_memory(device) - states[device]) for cost, device in zip(costs, self._devices, strict=True)]
         places = gather_object(own)
-        room = _size(max(min(room for _, room in places), 0))
+        free = max(min(room for _, room in places), 0)
         most = min(int((room - cost.fixed) / cost.checkpointed) for cost, room in places)
-        training, checkpointed, cached = map(
-            min, zip(*(cost.tokens(room, on_cpu) for cost, room in places), strict=True)
+        training, checkpointed, cached = (
+            max(min(sizes), 1) for sizes in zip(*(cost.tokens(room, on_cpu) for cost, room in places), strict=True)
         )
         # The estimate is cautious, and a step that does not fit after all is run again
         can_dare = self.passes.processes.can_repeat_step and not on_cpu
         least = min(batch_size * row.size, _BUSY) if can_dare else 0
         if checkpointed <= least and not on_cpu:
-            warn(f'`max_tokens_per_pass="auto"` runs whole micro-batches, since only {room} are free.')
-            return Budget(), most
-        training, checkpointed, cached = max(training, 1), max(checkpointed, 1), max(cached, 1)
-        warn(
-            f'`max_tokens_per_pass="auto"` chose {training:,} tokens, or {checkpointed:,} with activation checkpointing, '
-            f"for the {room} that are free."
-        )
+            return Budget(), most, free
         # On a CPU the lack of memory kills the process, so there generation is limited ahead too
-        return Budget(training, checkpointed, scoring=checkpointed, cached=cached if on_cpu else None), most
+        return Budget(training, checkpointed, scoring=checkpointed, cached=cached if on_cpu else None), most, free
+
+    def _count_tower(self, longest: dict[str, Tensor], size: int) -> None:
+        """A checkpointed pass keeps the input of each layer that trains, which shows what images add to `size` tokens."""
+        budget, with_images = self.passes.budget, self._try(longest, is_checkpointed=True)
+        factor = max(1, *gather_object([with_images / self._try(self.text(size), is_checkpointed=True)]))
+        budget.training = math.ceil((budget.training or 1) / factor)
+        budget.checkpointed = math.ceil((budget.checkpointed or 1) / factor)
 
     def choose_budget(self, optimizer: Optimizer, longest: dict[str, Tensor] | None, batch_size: int) -> None:
         """Set the budget, and say so. Raise `RowTooLong` if the inputs `longest` do not fit."""
         cutter = None if longest is None else Cutter.of([longest], self.policy)
         row = Pass() if cutter is None else cutter.joined(Pass(), list(range(len(cutter.keys))))
+        budget, tower = self.passes.budget, vision_tower(plain(self.policy))
         with forked_rng(self.device):
-            budget, most = self._measure(optimizer, row, batch_size)
-            vars(self.passes.budget).update(vars(budget))
+            measured, most, free = self._measure(optimizer, row, batch_size)
+            vars(budget).update(vars(measured))
             if longest is not None and cutter is not None and budget.training is not None:
                 if self.device.type == "cpu" and row.size > most:
                     raise RowTooLong(cutter.token_ids(row.rows), most)
-                self._try(longest, cutter)
+                if longest.keys() & PIXELS and tower and any(weight.requires_grad for weight in tower.parameters()):
+                    self._count_tower(longest, row.size)
+                else:
+                    self._try(longest)
         self._clear_gradients()
+        choice = f"runs whole micro-batches, since only {_size(free)} are free"
+        if budget.training is not None:
+            choice = f"chose {budget.training:,} tokens, or {budget.checkpointed:,} with activation checkpointing, "
+            choice += f"for the {_size(free)} that are free"
+        warn(f'`max_tokens_per_pass="auto"` {choice}.')
 
     def try_batch(self, inputs: dict[str, Tensor]) -> None:
         """Run a micro-batch as it is, so that any lack of memory shows now."""

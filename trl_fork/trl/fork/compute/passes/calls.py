@@ -20,7 +20,7 @@ from trl.trainer.utils import pad
 
 from ...data.media.ownership import Item, media_items
 from ..sharing.host import moved, original
-from ..sharing.media import Pixels, media_inputs
+from ..sharing.media import Pixels, media_inputs, tensor_digest
 from ..sharing.parts import plain
 from ..sharing.planning import MEDIA
 from ..sharing.support import sharing_of
@@ -157,6 +157,12 @@ class CallRows:
     def numbers(self, calls: Iterable[Call]) -> list[int]:
         return [self.starts[call] + row for call in calls for row in range(len(call))]
 
+    def key(self, number: int) -> tuple[int, ...]:
+        """A hash of all that a model gets of a row."""
+        tokens = self._tokens([number], torch.device("cpu")).values()
+        media = (pixels.digest for pixels in self.media[number])
+        return tensor_digest(value for value in tokens if isinstance(value, Tensor)), *media
+
     def _tokens(self, numbers: list[int], device: torch.device) -> dict[str, Any]:
         rows = [self.rows[number] for number in numbers]
         given = {name: value for call, _ in rows for name, value in self.inputs[call].items() if name not in MEDIA}
@@ -190,10 +196,10 @@ class CallRows:
                 outputs = forward(**self._tokens(running, device) | {"use_cache": False})
         for name in (*_PER_TOKEN, "logits"):
             if outputs.get(name) is not None:
-                self._keep(name, index, outputs[name][: len(numbers)])
+                self.keep(name, index, outputs[name][: len(numbers)])
         return outputs
 
-    def _keep(self, name: str, index: Tensor, values: Tensor) -> None:
+    def keep(self, name: str, index: Tensor, values: Tensor) -> None:
         if name in _PER_TOKEN:  # the pass has a padded length of its own
             width = max(inputs["input_ids"].size(1) for inputs in self.inputs.values()) - 1
             values = F.pad(values, (0, width - values.size(1)))

@@ -3,7 +3,8 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,8 +14,11 @@ from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, Trainer
 
+from trl.trainer.utils import pad
+
 from ...common.escaping import warn
 from ...common.isolation import swapped
+from ..keeping import Kept
 from ..sharing.decoding import shared_generation
 from ..sharing.parts import plain
 from .budget import Budget, is_out_of_memory
@@ -70,10 +74,14 @@ class Inference:
     Args:
         in_lockstep (`bool`):
             Whether the weights are sharded. All processes then run as many parts, and none can run one again.
+        is_fixed (`Callable`):
+            Whether a model is now acting as a reference that never changes, and whose scores are worth keeping.
     """
 
     budget: Budget
     in_lockstep: bool = False
+    is_fixed: Callable[[nn.Module], bool] = lambda model: False
+    kept: Kept = field(default_factory=Kept)
     _has_warned = False
     _is_in_part = False
 
@@ -112,7 +120,19 @@ class Inference:
         """Run the rows `numbers`, which keep the outputs. Return the outputs of the last part."""
         # Only a sharded model needs its wrapper. DDP's would make the processes wait for each other.
         forward = forward or (model if self.in_lockstep else plain(model))
-        outputs, left = None, set(numbers)
+        keys = {number: rows.key(number) for number in numbers} if self.is_fixed(model) else {}
+        known = {number: self.kept[key] for number, key in keys.items() if key in self.kept}
+        outputs = self._score(rows, set(numbers) - known.keys(), model, device, forward)
+        for number in sorted(keys.keys() - known.keys()):
+            self.kept.add(keys[number], rows.outputs["log_probs"][number, : rows.widths[number] - 1])
+        if known:
+            rows.keep("log_probs", torch.tensor(list(known)), pad(list(known.values())).to(device))
+        return outputs
+
+    def _score(
+        self, rows: CallRows, left: set[int], model: nn.Module, device: torch.device, forward: Callable[..., Any]
+    ) -> Any:
+        outputs = None
         while True:
             passes = rows.cutter.cut([[number] for number in sorted(left)], self.budget.scoring or 2**62)
             for number, part in enumerate(self._in_step([item.rows for item in passes])):
@@ -146,6 +166,8 @@ class Inference:
         if not self.all_can_split(rows is not None) or rows is None:
             return forward(**inputs)
         last = self.score(rows, list(range(len(rows))), model, inputs["input_ids"].device, forward)
+        if last is None:  # every row was known
+            return SimpleNamespace(**rows.answer(rows.rows[0][0]))
         outputs = {name: value for name, value in rows.answer(rows.rows[0][0]).items() if name in last}
         if "log_probs" in outputs:
             outputs["loss"] = -outputs["log_probs"].sum() / outputs["label_mask"].sum().clamp(min=1)

@@ -13,6 +13,7 @@ from accelerate.utils.memory import clear_device_cache
 from torch import nn
 
 from ...common.escaping import warn
+from ..keeping import Kept
 from .budget import is_out_of_memory
 from .cutting import Cutter, Pass
 from .inference import Inference
@@ -84,6 +85,7 @@ class Passes:
     def forget_model(self) -> None:
         """Between two runs, the user may change it."""
         self._switches = self.compiled = None
+        self.inference.kept = Kept()
 
     def _cut(self, cutter: Cutter, units: list[list[int]], budget: int, batch_of: Callable[[int], int]) -> list[Pass]:
         """

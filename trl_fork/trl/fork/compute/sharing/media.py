@@ -21,6 +21,14 @@ class CannotPack(Exception):
     """Packing this batch would change its result."""
 
 
+def tensor_digest(tensors: Iterable[Tensor]) -> int:
+    digest = xxhash.xxh3_64()
+    for tensor in tensors:
+        digest.update(f"{tensor.dtype}{tensor.shape}".encode())
+        digest.update(tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
+    return digest.intdigest()
+
+
 @dataclass(eq=False)
 class Pixels:
     """An image, a video or all of a row's images: the column of its first placeholder, and its part of each input."""
@@ -35,10 +43,7 @@ class Pixels:
 
     @cached_property
     def digest(self) -> int:
-        digest = xxhash.xxh3_64()
-        for part in self.parts.values():
-            digest.update(part.cpu().contiguous().view(torch.uint8).numpy().data)
-        return digest.intdigest()
+        return tensor_digest(self.parts.values())
 
 
 def media_inputs(media: Iterable[Pixels], device: torch.device) -> dict[str, Tensor]:

@@ -1,34 +1,79 @@
 """Read images from the forms in which datasets hold them."""
 
 import base64
+import functools
 import io
+import math
 import os
+import string
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
+from urllib.request import Request, urlopen
 
 import numpy as np
-from transformers import image_utils
+import xxhash
+from transformers import image_transforms, image_utils
 from transformers.utils import is_vision_available
 
 
 if is_vision_available():
     from PIL import ExifTags, Image, ImageOps
 
+_TIMEOUT = 30  # seconds for which a server may be silent
+
+
+@dataclass(frozen=True)
+class Resized:
+    """An image with the size that its part of a message gives it, as Qwen-VL's tools read that. `step` is in pixels."""
+
+    source: Any
+    step: int
+    max_pixels: float = math.inf
+    min_pixels: int = 0
+    resized_height: int | None = None
+    resized_width: int | None = None
+
+    def size(self, width: int, height: int) -> tuple[int, int]:
+        from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+        asked = self.resized_height or height, self.resized_width or width
+        return smart_resize(*asked, self.step, max(self.min_pixels, self.step**2), self.max_pixels)[::-1]
+
+
+@functools.cache
+def _downloads() -> tempfile.TemporaryDirectory[str]:
+    """The dataloader's workers inherit it, and it goes when the process ends."""
+    return tempfile.TemporaryDirectory(prefix="trl-media-")
+
+
+def _fetched(url: str) -> str:
+    path = Path(_downloads().name, xxhash.xxh3_128_hexdigest(url.encode()))
+    if not path.exists():
+        partial = path.with_suffix(f".{os.getpid()}")
+        with urlopen(
+            Request(quote(url, string.punctuation), headers={"User-Agent": "trl"}), timeout=_TIMEOUT
+        ) as response:
+            partial.write_bytes(response.read())
+        partial.replace(path)
+    return str(path)
+
 
 def location_of(source: Any) -> Any:
-    """Reduce `source` to a path, a URL or a file object, unless it is already decoded."""
+    """Reduce `source` to a path, a URL of `fsspec` or a file object, unless it is already decoded."""
     if isinstance(source, dict):
         source = source.get("bytes") or source.get("path") or source.get("url") or ""
     if isinstance(source, str) and source.startswith("data:"):
         source = base64.b64decode(source.partition(",")[2])
+    if isinstance(source, str) and source.startswith(("http://", "https://")) and "::" not in source:
+        return _fetched(source)
     if isinstance(source, bytes | bytearray):
         return io.BytesIO(source)
     return os.fspath(source).removeprefix("file://") if isinstance(source, str | os.PathLike) else source
-
-
-def _is_remote(location: Any) -> bool:
-    return isinstance(location, str) and "://" in location
 
 
 @contextmanager
@@ -51,9 +96,7 @@ def naming_source(kind: str, source: Any) -> Iterator[None]:
 
 
 def _open(location: Any) -> "Image.Image":
-    if _is_remote(location):
-        if location.startswith(("http://", "https://")) and "::" not in location:
-            return image_utils.load_image(location)
+    if isinstance(location, str) and "://" in location:
         import datasets
 
         return datasets.Image().decode_example({"bytes": None, "path": location})
@@ -71,6 +114,9 @@ def _in_8_bits(image: "Image.Image") -> "Image.Image":
 
 def load_image(source: Any) -> Any:
     """Decode a PIL image, an array, a path, a URL, a data URI, bytes or a `{"bytes", "path"}` dictionary."""
+    if isinstance(source, Resized):
+        image = image_transforms.to_pil_image(load_image(source.source))
+        return image.resize(source.size(*image.size), Image.Resampling.BICUBIC)
     with naming_source("image", source):
         location = location_of(source)
         if isinstance(location, str | io.BytesIO):
@@ -86,6 +132,8 @@ def load_image(source: Any) -> Any:
 
 def image_size(source: Any) -> tuple[int, int]:
     """Return the `(width, height)` that `load_image` would give. Of a local file, only the header is read."""
+    if isinstance(source, Resized):
+        return source.size(*image_size(source.source))
     with naming_source("image", source):
         location = location_of(source)
         if isinstance(location, str | io.BytesIO):

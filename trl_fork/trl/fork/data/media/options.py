@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from accelerate.logging import get_logger
+from torch import nn
 from transformers import PreTrainedModel, ProcessorMixin
 
 
@@ -14,29 +15,38 @@ logger = get_logger(__name__)
 _SMOLVLM_FRAMES = 64  # as in its published configs
 
 
+def _refuse_low(max_pixels: int, smallest: int) -> None:
+    if max_pixels < smallest:
+        raise ValueError(f"max_pixels={max_pixels} is too low: the model needs at least {smallest}.")
+
+
 def _cap(processor: Any, max_pixels: int) -> None:
+    """In the Qwen-VL family, both edges of `size` are numbers of pixels."""
     size = {key: value for key, value in dict(processor.size or {}).items() if value is not None}
-    if hasattr(processor, "merge_size") and set(size) == {"shortest_edge", "longest_edge"}:
-        # In the Qwen-VL family, both are numbers of pixels
-        smallest = (processor.patch_size * processor.merge_size) ** 2
-        size = {"shortest_edge": min(size["shortest_edge"], max_pixels), "longest_edge": max_pixels}
-        for name, key in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge")):
-            if vars(processor).get(name) is not None:  # older configs have these too, and they win on loading
-                setattr(processor, name, size[key])
-    elif hasattr(processor, "max_image_size") and set(size) == {"longest_edge"}:
-        # Idefics3 and SmolVLM scale every image to this edge, and cut it into square tiles
-        tile = processor.max_image_size["longest_edge"]
-        smallest = tile**2
-        published = max(size["longest_edge"], 4 * tile)  # which an earlier stage may have lowered
-        size = {"longest_edge": min(published, math.isqrt(max_pixels) // tile * tile)}
-    else:
+    if not hasattr(processor, "merge_size") or set(size) != {"shortest_edge", "longest_edge"}:
         raise ValueError(
             f"`max_pixels` is not supported with {type(processor).__name__}, which sets the size of its images in "
             "another way. Unset it, and configure the processor that you pass as `processing_class`."
         )
-    if max_pixels < smallest:
-        raise ValueError(f"max_pixels={max_pixels} is too low: {type(processor).__name__} needs at least {smallest}.")
+    _refuse_low(max_pixels, (processor.patch_size * processor.merge_size) ** 2)
+    size = {"shortest_edge": min(size["shortest_edge"], max_pixels), "longest_edge": max_pixels}
+    for name, key in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge")):
+        if vars(processor).get(name) is not None:  # older configs have these too, and they win on loading
+            setattr(processor, name, size[key])
     processor.size = type(processor.size)(**size)
+
+
+def _cap_tiles(processor: Any, config: Any, max_pixels: int) -> None:
+    """Idefics3 and SmolVLM scale every image to one edge, and cut it into square tiles. Below one, the tile shrinks."""
+    token, whole = config.vision_config.patch_size * config.scale_factor, config.vision_config.image_size  # edges
+    _refuse_low(max_pixels, token**2)
+    images, edge = processor.image_processor, math.isqrt(max_pixels)
+    tile = min(edge // token * token, whole)
+    published = max(images.size["longest_edge"], 4 * whole)  # which an earlier stage may have lowered
+    images.size = type(images.size)(longest_edge=min(published, edge // tile * tile))
+    processor.image_seq_len = (tile // token) ** 2
+    for part in filter(None, (images, getattr(processor, "video_processor", None))):
+        part.max_image_size = {"longest_edge": tile}
 
 
 def _cap_frames(video_processor: Any, max_pixels: int) -> None:
@@ -66,16 +76,18 @@ def _set_rate(video_processor: Any, fps: float) -> None:
         video_processor.video_sampling = video_processor.video_sampling | {"fps": fps}
 
 
-def limit_media(processor: Any, max_pixels: int | None, video_fps: float | None) -> None:
+def limit_media(processor: Any, config: Any, max_pixels: int | None, video_fps: float | None) -> None:
     """Write the limits into the processor, so that any collator obeys them and the checkpoint keeps them."""
     if max_pixels is None and video_fps is None:
         return
     if not isinstance(processor, ProcessorMixin):
         raise ValueError("`max_pixels` and `video_fps` need a vision-language model's processor. Unset them.")
     video_processor = getattr(processor, "video_processor", None)
-    if max_pixels is not None:
-        if max_pixels <= 0:
-            raise ValueError(f"`max_pixels` must be positive, got {max_pixels}.")
+    if max_pixels is not None and max_pixels <= 0:
+        raise ValueError(f"`max_pixels` must be positive, got {max_pixels}.")
+    if max_pixels is not None and hasattr(config, "scale_factor"):
+        _cap_tiles(processor, config, max_pixels)
+    elif max_pixels is not None:
         _cap(processor.image_processor, max_pixels)
         _cap_frames(video_processor, max_pixels)
     if video_fps is not None:
@@ -84,17 +96,19 @@ def limit_media(processor: Any, max_pixels: int | None, video_fps: float | None)
         _set_rate(video_processor, video_fps)
 
 
+def vision_tower(model: nn.Module) -> Any:
+    """The vision encoder, or `None`."""
+    kind = type(getattr(model.config, "vision_config", None))
+    return next(
+        (module for module in model.modules() if hasattr(module, "config") and type(module.config) is kind), None
+    )
+
+
 def freeze_vision_tower(model: PreTrainedModel, peft_config: Any) -> Any:
     """Freeze the vision encoder, and return a copy of `peft_config` that puts no adapter in it."""
-    config_class = type(getattr(model.config, "vision_config", None))
-    towers = [
-        (name, module)
-        for name, module in model.named_modules()
-        if hasattr(module, "config") and type(module.config) is config_class
-    ]
-    if not towers:
+    if (tower := vision_tower(model)) is None:
         raise ValueError(f"`freeze_vision_tower=True`, but {type(model).__name__} has no vision tower. Unset it.")
-    name, tower = towers[0]
+    name = next(name for name, module in model.named_modules() if module is tower)
     # PEFT makes an adapter trainable again each time it switches between the policy and the reference
     if any(hasattr(module, "adapter_layer_names") for module in tower.modules()):
         raise ValueError(

@@ -1,13 +1,15 @@
 """Find a row's images and videos, and give each one a placeholder in the row's text."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 from transformers import ProcessorMixin
+from transformers.utils.chat_template_utils import render_jinja_template
 
-from .loading import load_image
+from .loading import Resized, load_image
 from .video import Clip, load_video
 
 
@@ -149,8 +151,7 @@ def has_video(row: Row) -> bool:
 def _take_source(part: dict[str, Any], given: list[Any]) -> Any:
     """Leave `part` as a bare placeholder, and return what it stands for."""
     source = part.pop("source") if "source" in part else given.pop(0)
-    timing = part.pop("timing", None)
-    return Clip(source, **timing) if timing else source
+    return part.pop("wrap")(source) if "wrap" in part else source
 
 
 def _count_error(kind: str, placeholders: int, given: int) -> ValueError:
@@ -171,7 +172,18 @@ def _split_tags(parts: list[dict[str, Any]], kind: str) -> list[dict[str, Any]]:
     return result
 
 
-def _structured(message: dict[str, Any]) -> dict[str, Any]:
+def _wrapper(kind: str, part: dict[str, Any], processor: Any) -> Callable[[Any], Any] | None:
+    """What gives a source the timing or the size that its part asks for, if it asks."""
+    if kind == "video":
+        timing = {name: part[key] for key, name in _TIMING_KEYS.items() if part.get(key) is not None}
+        return partial(Clip, **timing) if timing else None
+    sizes, images = {key: part[key] for key in _SIZE_KEYS if part.get(key) is not None}, processor.image_processor
+    if sizes and not hasattr(images, "merge_size"):
+        raise ValueError(f"an image has its own {list(sizes)}, but this model scales all alike. Set `max_pixels`.")
+    return partial(Resized, step=images.patch_size * images.merge_size, **sizes) if sizes else None
+
+
+def _structured(message: dict[str, Any], processor: ProcessorMixin) -> dict[str, Any]:
     """Copy a message, with its content as parts and without the `None` values that Arrow fills structs with."""
     content = message.get("content")
     if content is None:
@@ -181,19 +193,14 @@ def _structured(message: dict[str, Any]) -> dict[str, Any]:
         kind = _PART_KINDS.get(part["type"])
         if kind == "audio":
             raise ValueError("it has audio, which the default collator does not support. Pass a `data_collator`.")
-        if kind == "image" and (sizes := [key for key in _SIZE_KEYS if part.get(key) is not None]):
-            raise ValueError(
-                f"an image has its own `{sizes[0]}`, which is not applied. Resize it, or set `max_pixels`."
-            )
         if kind is not None:
-            timing = {name: part[key] for key, name in _TIMING_KEYS.items() if part.get(key) is not None}
-            part = {"type": kind, "source": _source(part), "timing": timing if kind == "video" else None}
+            part = {"type": kind, "source": _source(part), "wrap": _wrapper(kind, part, processor)}
         parts.append({key: value for key, value in part.items() if value is not None})
     return {**message, "content": parts}
 
 
-def _split_messages(row: Row, original: list[dict[str, Any]]) -> MediaRow:
-    messages = [_structured(message) for message in original]
+def _split_messages(row: Row, original: list[dict[str, Any]], processor: ProcessorMixin) -> MediaRow:
+    messages = [_structured(message, processor) for message in original]
     users = [index for index, message in enumerate(messages) if message["role"] == "user" and message.get("content")]
     sources = {}
     for kind in reversed(_KINDS):  # each goes to the front, so images end up before videos
@@ -205,6 +212,10 @@ def _split_messages(row: Row, original: list[dict[str, Any]]) -> MediaRow:
                 first = next((index for index in users if isinstance(original[index]["content"], str)), users[0])
                 messages[first]["content"][:0] = [{"type": kind} for _ in given]
         parts = [part for part in _parts(messages) if part["type"] == kind]
+        if (
+            all(isinstance(item, str) for item in given) and [part.get("source") for part in parts] == given
+        ):  # the column only repeats them
+            given = []
         if (bare := sum("source" not in part for part in parts)) != len(given):
             raise _count_error(kind, bare, len(given))
         sources[kind] = [_take_source(part, given) for part in parts]
@@ -237,4 +248,22 @@ def split_media(row: Row, column: str, processor: ProcessorMixin) -> MediaRow:
     continues the phrase "Row N of the dataset:".
     """
     content = row[column]
-    return _split_text(row, content, processor) if isinstance(content, str) else _split_messages(row, content)
+    return (
+        _split_text(row, content, processor) if isinstance(content, str) else _split_messages(row, content, processor)
+    )
+
+
+@cache
+def _prompt_marks(template: str) -> list[str]:
+    """The words that a chat template writes between a question and its answer."""
+    turn = {"role": "user", "content": [{"type": "text", "text": "zqzq"}]}
+    (text,), _ = render_jinja_template([[turn]], chat_template=template, add_generation_prompt=True, eos_token="")
+    return re.findall(r"<[^<>\s]+>|[^<>\s]*[:\]]", text.partition("zqzq")[2])
+
+
+def lacks_template(prompt: str, processor: ProcessorMixin) -> bool:
+    """Whether a plain prompt is a bare question to a chat model, rather than text that has been rendered for it."""
+    if not prompt or not isinstance(processor.chat_template, str):
+        return False
+    marks = [*_prompt_marks(processor.chat_template), *processor.tokenizer.added_tokens_encoder]
+    return not any(mark in prompt for mark in marks if mark not in ("<image>", "<video>") and mark.strip())
