@@ -6,7 +6,7 @@ from transformers import GenerationConfig
 
 from tests.support.small_device import small_device
 from tests.support.tiny_checkpoints import load
-from trl.fork.compute.passes.budget import Budget
+from trl.fork.compute.passes.cutting import Budget
 from trl.fork.compute.passes.inference import Inference
 
 

@@ -5,6 +5,7 @@ import torch
 
 from tests.support.tiny_checkpoints import assistant, checkpoint, image, user
 from tests.support.trainers import build
+from trl.fork.compute.sharing.planning import packable
 from trl.fork.compute.sharing.support import sharing_of
 
 
@@ -24,7 +25,7 @@ def packer_and_batch(row, model_type="llama"):
 @pytest.mark.parametrize("row, model_type, own", [(ROW, "llama", 2), (IMAGE_ROW, "qwen2_vl", len("dog") + 2)])
 def test_planning_copies_nothing_back(row, model_type, own):
     packer, batch = packer_and_batch(row, model_type)
-    assert packer.plan_batch(batch).size == batch["input_ids"].size(1) + own
+    assert packer.plan(packable(batch)).size == batch["input_ids"].size(1) + own
 
 
 @pytest.mark.parametrize("is_in_place", [False, True])
@@ -35,4 +36,4 @@ def test_a_batch_that_is_changed_after_loading_is_read_from_the_device(is_in_pla
     else:
         batch["attention_mask"] = batch["attention_mask"].clone()
     with pytest.raises(NotImplementedError, match="meta tensor"):
-        packer.plan_batch(batch)
+        packer.plan(packable(batch))

@@ -9,6 +9,7 @@ from tests.support.tiny_checkpoints import IMAGE, checkpoint, image, load
 from tests.support.tiny_families import load_family
 from trl.fork.compute.sharing.chains import ARGUMENT
 from trl.fork.compute.sharing.media import CannotPack
+from trl.fork.compute.sharing.planning import packable
 from trl.fork.compute.sharing.support import set_prefix_sharing, sharing_of
 
 
@@ -88,6 +89,6 @@ def test_a_batch_that_cannot_be_packed(cause):
     trainer = trainer_for(model=checkpoint("qwen2_vl"))
     packer = sharing_of(trainer.model).packer
     batch = dict(trainer.processing_class(text=[IMAGE + "cat"] * 2, images=[image()] * 2, return_tensors="pt"))
-    assert packer.plan_batch(batch).size == batch["input_ids"].size(1)
+    assert packer.plan(packable(batch)).size == batch["input_ids"].size(1)
     with pytest.raises(CannotPack, match=cause):
-        packer.plan_batch(batch | BATCHES[cause](batch))
+        packer.plan(packable(batch | BATCHES[cause](batch)))

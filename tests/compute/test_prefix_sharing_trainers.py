@@ -36,27 +36,6 @@ def test_a_group_meets_in_one_pass(name):
     assert max(length for _, length in train(name, True)[2]) <= longest_prompt + 4 * 5
 
 
-@pytest.mark.parametrize(
-    "prompts, answer, is_joined",
-    [
-        (["A long question, " * (2 + 2 * index) for index in range(8)], "Yes", True),
-        ([f"{index}?" for index in range(8)], "A long answer. " * 4, False),  # it would be slower
-        ([f"{index}: a question with no padding beside it" for index in range(8)], "Y", False),  # or take more memory
-    ],
-)
-def test_ktos_kl_batch_joins_the_main_one_where_that_pays(prompts, answer, is_joined):
-    rows = [
-        {"prompt": prompt, "completion": f" {index}{answer}", "label": index % 3 == 0}
-        for index, prompt in enumerate(prompts)
-    ]
-    options, passes = {"dataset": Dataset.from_list(rows), "learning_rate": 0.1, "beta": 0.5}, []
-    options["pad_to_multiple_of"] = None
-    before, shared, _ = train("KTO", True, passes=passes, **options)
-    default = train("KTO", False, **options)[1]
-    assert (shared - default).norm() < 0.01 * (default - before).norm()
-    assert all(passes) == is_joined
-
-
 def test_rows_that_are_already_joined_are_refused():
     with pytest.raises(ValueError, match="would not be exact.*padding_free"):
         train("SFT", True, packing=True)

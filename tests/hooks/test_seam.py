@@ -7,7 +7,7 @@ import trl
 from tests.support.tiny_checkpoints import image
 from tests.support.trainers import build
 from trl.experimental.ppo import PPOTrainer
-from trl.fork.hooks.overrides import idle_overrides
+from trl.fork.hooks.base import idle_overrides
 
 
 pytestmark = pytest.mark.quick

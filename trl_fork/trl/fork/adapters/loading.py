@@ -1,15 +1,46 @@
-"""Load an adapter's folder as a model: its base, with the adapter on it and ready to train."""
+"""Tell an adapter's folder from a model's, and load it as its base with the adapter on it, ready to train."""
 
 import functools
+import os
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig, PreTrainedModel
-from transformers.utils import is_peft_available
+from transformers.utils import cached_file, is_peft_available
 
-from .folders import has_file, hub_options, is_adapter_folder
 from .saving import MAGNITUDE
+
+
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+def hub_options(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Those of `from_pretrained`'s arguments that say where a file comes from."""
+    return {name: kwargs[name] for name in ("revision", "token", "cache_dir") if kwargs.get(name) is not None}
+
+
+def has_file(folder: str, name: str, revision: str | None = None, **options: Any) -> bool:
+    """Whether a local folder, or a repository on the Hub, has a file."""
+    if os.path.isdir(folder):
+        return os.path.isfile(os.path.join(folder, name))
+    try:
+        return cached_file(folder, name, revision=revision, **options) is not None
+    except (OSError, ValueError):
+        return False
+
+
+def is_adapter_folder(folder: str, revision: str | None = None, **options: Any) -> bool:
+    """Raise a `ValueError` if it holds a whole model too."""
+    if not has_file(folder, "adapter_config.json", revision, **options):
+        return False
+    if has_file(folder, "config.json", revision, **options):
+        for name in (name for name in _WEIGHTS if has_file(folder, name, revision, **options)):
+            raise ValueError(
+                f"{folder} holds both a model ({name}) and an adapter (adapter_config.json), so it is not clear which "
+                "is meant. Move one of the two to a folder of its own."
+            )
+    return True
 
 
 def _vocabulary_size(config: Any, weights: dict[str, Any], base: PreTrainedModel) -> int:
@@ -79,9 +110,7 @@ def load_adapter_folder(folder: str, architecture: Any, load_base: Callable[...,
             base.config.get_text_config().pad_token_id = tokenizer.pad_token_id
     weights = peft.load_peft_weights(folder, device="cpu", **hub)
     weights = {name.replace(f"{MAGNITUDE}.weight", MAGNITUDE): weight for name, weight in weights.items()}
-    if not is_classifier and has_file(
-        folder, "generation_config.json", **hub
-    ):  # the stage may have added a stop token
+    if not is_classifier and has_file(folder, "generation_config.json", **hub):  # it may have gained a stop token
         base.generation_config = GenerationConfig.from_pretrained(folder, **hub)
     if (size := _vocabulary_size(config, weights, base)) != base.config.get_text_config().vocab_size:
         base.resize_token_embeddings(size, mean_resizing=False)

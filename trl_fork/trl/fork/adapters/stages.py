@@ -13,7 +13,7 @@ from transformers import (
 
 from trl.trainer.utils import create_model_from_path, get_config_model_id, model_accepts_images
 
-from .folders import has_file, hub_options
+from .loading import has_file, hub_options
 
 
 def load_stage(path: str, is_reward_model: bool, **options: Any) -> PreTrainedModel:

@@ -1,4 +1,4 @@
-"""Find the tokens that a LoRA could not learn, and have their rows trained."""
+"""Have a model learn the tokens that it is to write, and stop where its turns end."""
 
 import copy
 import os
@@ -11,9 +11,11 @@ import torch
 import torch.nn.functional as F
 from accelerate.utils import is_peft_model
 from datasets import Dataset
+from jinja2 import TemplateError
 from torch import nn
 from transformers import AutoConfig, PreTrainedModel, TrainingArguments
 
+from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 from trl.trainer.utils import maybe_gather_lm_head_ctx
 
 from ..common.codes import Fault
@@ -30,6 +32,20 @@ from ..tokens.render import ProcessingClass
 _SAMPLE = 256  # rows
 _TWINS = 0.999  # the cosine from which two rows point the same way
 _SKETCH = 64  # the columns on which rows are compared first
+
+
+def end_of_turn(processing_class: ProcessingClass) -> int | None:
+    with suppress(TemplateError, ValueError):
+        return get_chat_template_end_of_turn_token_id(processing_class)
+    return None
+
+
+def add_stop_token(model: PreTrainedModel, token_id: int | None) -> None:
+    """Make the saved model stop there, as well as where it stopped before."""
+    known = model.generation_config.eos_token_id
+    known = [] if known is None else [known] if isinstance(known, int) else list(known)
+    if token_id is not None and token_id not in known:
+        model.generation_config.eos_token_id = [*known, token_id]
 
 
 def add_special_tokens(
@@ -113,22 +129,15 @@ def _grown_rows(model: PreTrainedModel) -> range:
     """The rows that the embedding has gained since it was loaded."""
     size = model.config.get_text_config().vocab_size
     with suppress(OSError, ValueError):
-        saved = AutoConfig.from_pretrained(
-            model.name_or_path,
-            revision=getattr(model, "base_revision", None),
-            local_files_only=True,
-            trust_remote_code=False,
-        )
+        place = {"revision": getattr(model, "base_revision", None), "local_files_only": True}
+        saved = AutoConfig.from_pretrained(model.name_or_path, trust_remote_code=False, **place)
         return range(saved.get_text_config().vocab_size, size)
     return range(0)
 
 
 def _trained_rows(layer: nn.Module) -> set[int]:
-    return {
-        token
-        for tokens in getattr(layer._modules.get("token_adapter"), "token_indices", {}).values()
-        for token in tokens
-    }
+    indices = getattr(layer._modules.get("token_adapter"), "token_indices", {})
+    return {token for tokens in indices.values() for token in tokens}
 
 
 def _with_rows(model: PreTrainedModel, config: Any, tokens: list[int], is_sharded: bool) -> Any:
@@ -154,19 +163,12 @@ def _with_rows(model: PreTrainedModel, config: Any, tokens: list[int], is_sharde
         config.trainable_token_indices = None
         return config
     given = config.trainable_token_indices or {}
-    given = (
-        {key.rpartition(".")[2]: value for key, value in given.items()}
-        if isinstance(given, dict)
-        else {names[0]: given}
-    )
+    given = given if isinstance(given, dict) else {names[0]: given}
+    given = {key.rpartition(".")[2]: value for key, value in given.items()}
     for name in names[:1] if is_tied else names:
         given[name] = sorted({*given.get(name, ()), *tokens})
     config.trainable_token_indices = given
     return config
-
-
-def _has_zero3(args: TrainingArguments) -> bool:
-    return args.deepspeed_plugin is not None and args.deepspeed_plugin.zero_stage == 3
 
 
 def train_new_tokens(
@@ -198,11 +200,9 @@ def train_new_tokens(
                 Fault("tokens_unlearnable", f"The model has never learnt {named}. Give a new LoRA (--use_peft).")
             )
         return peft_config
-    is_sharded = bool(args.fsdp) or os.environ.get("ACCELERATE_USE_FSDP") == "true" or _has_zero3(args)
-    what = (
-        "the whole embedding and head, whose shards cannot be told apart by row,"
-        if is_sharded
-        else "their embedding rows"
-    )
+    has_zero3 = args.deepspeed_plugin is not None and args.deepspeed_plugin.zero_stage == 3
+    is_sharded = bool(args.fsdp) or os.environ.get("ACCELERATE_USE_FSDP") == "true" or has_zero3
+    whole = "the whole embedding and head, whose shards cannot be told apart by row,"
+    what = whole if is_sharded else "their embedding rows"
     warn(f"The model has never learnt {named}, so {what} are trained beside the LoRA.")
     return _with_rows(model, peft_config, sorted(tokens), is_sharded)

@@ -3,14 +3,15 @@
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, fields
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate.logging import get_logger
 from transformers import Trainer, TrainerCallback
 
-from ..common.isolation import on_first_process, swapped
+from ..common.isolation import RandomState, on_first_process, swapped
 from .claim import Claim
 from .finite import refuse_broken_weights
 from .folder import INCOMPLETE, RUN_FILE, delete, is_whole, read_json, run_of, write_json
@@ -18,10 +19,47 @@ from .launch import how_to_resume, launch_name
 from .optimizer import change_rate
 from .record import RunRecord
 from .saving import naming_a_full_disk
-from .step_end import StepEnd, counters_of, restore_counters
 
 
+# The sums behind the logged loss and token count, and the place in an online trainer's completions
+_COUNTERS = ("_total_loss_scalar", "_tr_loss", "_globalstep_last_logged", "_total_train_tokens")
+_PLACE = ("_step", "_buffered_inputs")
 logger = get_logger(__name__)
+
+
+def counters_of(trainer: Trainer) -> dict[str, float]:
+    """Return the counters as numbers. Every process must call this."""
+    values = {name: getattr(trainer, name) for name in _COUNTERS if hasattr(trainer, name)}
+    if "_tr_loss" in values:
+        values["_tr_loss"] = trainer.accelerator.reduce(values["_tr_loss"], "mean").item()
+    else:  # the loss since the last log is out of reach
+        values.pop("_globalstep_last_logged", None)
+    return {name.removeprefix("_"): value for name, value in values.items()}
+
+
+def restore_counters(trainer: Trainer, counters: dict[str, float]) -> None:
+    for name in (name for name in _COUNTERS if name.removeprefix("_") in counters and hasattr(trainer, name)):
+        value, now = counters[name.removeprefix("_")], getattr(trainer, name)
+        setattr(trainer, name, torch.full_like(now, value) if isinstance(now, torch.Tensor) else value)
+
+
+@dataclass
+class StepEnd:
+    attributes: dict[str, Any]
+    tokens_seen: int
+    random_state: RandomState
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> "StepEnd":
+        """Taking it does not wait for the device."""
+        values = {name: getattr(trainer, name) for name in (*_COUNTERS, *_PLACE) if hasattr(trainer, name)}
+        values = {name: value.clone() if isinstance(value, torch.Tensor) else value for name, value in values.items()}
+        return cls(values, trainer.state.num_input_tokens_seen, RandomState(trainer.args.device))
+
+    def restore(self, trainer: Trainer) -> None:
+        vars(trainer).update(self.attributes)
+        trainer.state.num_input_tokens_seen = self.tokens_seen
+        self.random_state.restore()
 
 
 class Run(TrainerCallback):
@@ -179,11 +217,8 @@ class Run(TrainerCallback):
             return
         self.step_end.restore(trainer)
         trainer.model.zero_grad()
-        only_model, self.args.save_only_model = self.args.save_only_model, False
-        try:
+        with swapped(self.args, save_only_model=False):
             trainer._save_checkpoint(trainer.model_wrapped, None)
-        finally:
-            self.args.save_only_model = only_model
 
     def after_failure(self, error: Exception) -> None:
         """Save the last finished step if that is safe, and add to `error` how to resume."""

@@ -3,7 +3,7 @@
 import json
 import sys
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +28,11 @@ from trl import (
     SFTTrainer,
 )
 
-from ..adapters.folders import is_adapter_folder
+from ..adapters.loading import is_adapter_folder
 from ..adapters.stages import load_processor
 from ..checks.labels.report import LabelReport
-from ..common.escaping import escape
+from ..common.escaping import error_text
+from ..common.options import option
 from ..tokens.render import ProcessingClass
 from .data_options import FileParser, FileScriptArguments
 from .file_arguments import fits_task, load_splits
@@ -63,18 +64,14 @@ _TRAINERS: dict[str, tuple[Any, Any]] = {
 
 @dataclass
 class _CheckArguments(FileScriptArguments):
-    trainer: str | None = field(
-        default=None,
-        metadata={
-            "help": "Whose labels to check, and so whose arguments follow. If unset: dpo for pairs, and otherwise sft.",
-            "choices": list(_TRAINERS),
-        },
+    trainer: str | None = option(
+        None,
+        "Whose labels to check, and so whose arguments follow. If unset: dpo for pairs, and otherwise sft.",
+        choices=list(_TRAINERS),
     )
-    reward_funcs: list[str] | None = field(default=None, metadata={"help": "As in `trl grpo`. They are not loaded."})
-    reward_model_name_or_path: str | None = field(
-        default=None, metadata={"help": "As in `trl grpo`. It is not loaded."}
-    )
-    report_json: str | None = field(default=None, metadata={"help": "Write the report to this file, as JSON."})
+    reward_funcs: list[str] | None = option(None, "As in `trl grpo`. They are not loaded.")
+    reward_model_name_or_path: str | None = option(None, "As in `trl grpo`. It is not loaded.")
+    report_json: str | None = option(None, "Write the report to this file, as JSON.")
 
 
 def _parse(argv: list[str], task: str) -> Any:
@@ -166,6 +163,6 @@ def main(argv: list[str]) -> int:
     try:
         reports = _check(argv)
     except (OSError, ValueError, TemplateError) as error:
-        sys.stderr.write("\n".join(map(escape, f"error: {error}".splitlines())) + "\n")
+        sys.stderr.write(error_text(error))
         return 1
     return int(any(report.errors for report in reports))

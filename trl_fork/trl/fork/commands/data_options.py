@@ -1,19 +1,59 @@
 """The data options of every command, and how the command line and a config settle them."""
 
 import argparse
+from argparse import ArgumentParser
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from functools import wraps
 from typing import Any
 
 from trl.scripts.utils import ScriptArguments, TrlParser
 
-from .common_options import opening
+from ..common.options import option
 from .older_options import add_older_names
 
 
+_LAUNCH = {
+    "--config FILE": "Any of the options, in YAML. Flags win over it.",
+    "--nproc_per_node N": "The number of processes. By default, one for each GPU.",
+    "--accelerate_config NAME": "Launch with accelerate: zero2, zero3, fsdp2, multi_gpu or a file.",
+}
+_COMMON = {
+    "--model_name_or_path PATH": "A model or an adapter: a folder, or an id on the Hub.",
+    "--dataset_name NAME": "Files (JSONL, CSV, Parquet and others), or an id on the Hub.",
+    "--dataset_columns JSON": 'Which column is which: {"question": "text", "answer": "category"}.',
+    "--prompt_template TEXT": "Make the question of columns: 'Translate: {english}'. Likewise --answer_template.",
+    "--system_prompt TEXT": "The system prompt, or a file that holds it.",
+    "--image_root DIR": "Where relative paths of images start.",
+    "--max_pixels N": "Scale images down to this, which decides what they cost.",
+    "--freeze_vision_tower": "Train only the language model, so that each image is computed once.",
+    "--max_rows N": "Take a seeded sample of the rows.",
+    "--test_split_size SIZE": "Hold out this share or number of rows, to evaluate on.",
+    "--output_dir DIR": "Where the model and its checkpoints go.",
+    "--reward_funcs NAME": "file.py:function, or a metric such as exact_match.",
+    "--use_peft": "Train a LoRA, and not all the weights.",
+    "--lora_r N": "Its rank.",
+    "--lora_target_modules NAME": "Its layers. `all-linear` learns best.",
+    "--load_in_4bit": "Quantize the base, for QLoRA.",
+    "--dtype TYPE": "That of the weights. The default is float32; bfloat16 halves their memory.",
+    "--bf16 false": "Compute without bf16, as most CPUs must.",
+    "--learning_rate RATE": "By default, a LoRA gets ten times the rate for all weights.",
+    "--num_train_epochs N": "Or --max_steps.",
+    "--per_device_train_batch_size N": "Rows in a micro-batch.",
+    "--gradient_accumulation_steps N": "Micro-batches in a step.",
+    "--max_length N": "Cut rows to this many tokens. By default, nothing is cut.",
+    "--max_completion_length N": "The most tokens to generate.",
+    "--max_tokens_per_pass auto": "Compute shared prefixes once, in passes that fit in memory.",
+    "--resume_from_checkpoint": "Go on from the last checkpoint in --output_dir.",
+}
 _UNSET = object()
 _OF_A_DATASET = ("dataset_eval_file", "test_split_size", "max_rows", "skip_rows", "stratify_by")
+
+
+def opening(parser: ArgumentParser) -> str:
+    own = {flag: text for flag, text in _COMMON.items() if flag.split()[0] in parser._option_string_actions}
+    lines = [f"  {flag:33} {text}" for flag, text in (own | _LAUNCH).items()]
+    return "\n".join([f"usage: {parser.prog} [options]", "", "Most runs need only these:", *lines, "", "All the "])
 
 
 def is_file(name: str | None) -> bool:
@@ -26,48 +66,35 @@ def is_file(name: str | None) -> bool:
 class FileScriptArguments(ScriptArguments):
     """The data options of every command. `dataset_name` may also be a local file, or a pattern for several."""
 
-    dataset_eval_file: str | None = field(
-        default=None,
-        metadata={
-            "help": "File to evaluate on, beside local files or a mixture. Unless `eval_strategy` or "
-            "`eval_steps` is set, evaluation runs after each epoch."
-        },
+    dataset_eval_file: str | None = option(
+        None,
+        "File to evaluate on, beside local files or a mixture. Unless `eval_strategy` or "
+        "`eval_steps` is set, evaluation runs after each epoch.",
     )
-    dataset_encoding: str | None = field(
-        default=None,
-        metadata={"help": "Encoding of the data files, such as `cp1251`. If unset, it is detected."},
+    dataset_encoding: str | None = option(
+        None, "Encoding of the data files, such as `cp1251`. If unset, it is detected."
     )
-    dataset_transform: str | None = field(
-        default=None,
-        metadata={"help": "A function, as file.py:function, that maps a row to one of a known layout, or to None."},
+    dataset_transform: str | None = option(
+        None, "A function, as file.py:function, that maps a row to one of a known layout, or to None."
     )
-    prompt_template: str | None = field(
-        default=None,
-        metadata={"help": "The user's turn of each row: text in which {column} stands for a cell."},
+    prompt_template: str | None = option(
+        None, "The user's turn of each row: text in which {column} stands for a cell."
     )
-    answer_template: str | None = field(
-        default=None,
-        metadata={"help": "The answer of each row: text in which {column} stands for a cell."},
+    answer_template: str | None = option(None, "The answer of each row: text in which {column} stands for a cell.")
+    image_root: str | None = option(
+        None, "The folder at which relative paths of images start. By default, that of the data file."
     )
-    image_root: str | None = field(
-        default=None,
-        metadata={"help": "The folder at which relative paths of images start. By default, that of the data file."},
+    system_prompt: str | None = option(
+        None, "The system prompt for the rows that have none: its text, or a file that holds it."
     )
-    system_prompt: str | None = field(
-        default=None,
-        metadata={"help": "The system prompt for the rows that have none: its text, or a file that holds it."},
+    max_rows: int | None = option(
+        None, "Take a seeded sample of this many rows of each source, before any are held out."
     )
-    max_rows: int | None = field(
-        default=None,
-        metadata={"help": "Take a seeded sample of this many rows of each source, before any are held out."},
+    skip_rows: int | None = option(
+        None, "Leave out the rows that --max_rows would take at this size, such as an earlier stage's."
     )
-    skip_rows: int | None = field(
-        default=None,
-        metadata={"help": "Leave out the rows that --max_rows would take at this size, such as an earlier stage's."},
-    )
-    stratify_by: str | None = field(
-        default=None,
-        metadata={"help": "A column whose values each get an equal share of --max_rows and of --test_split_size."},
+    stratify_by: str | None = option(
+        None, "A column whose values each get an equal share of --max_rows and of --test_split_size."
     )
 
 
@@ -114,9 +141,8 @@ class FileParser(TrlParser):
 
     def _overruled(self, options: argparse.Namespace, typed: set[str]) -> list[str]:
         """The config's options that would take the place of what is typed, or cut it."""
-        names = ["test_split_size"] * ("dataset_eval_file" in typed) + ["dataset_eval_file"] * (
-            "test_split_size" in typed
-        )
+        rivals = {"dataset_eval_file": "test_split_size", "test_split_size": "dataset_eval_file"}
+        names = [rivals[name] for name in typed & rivals.keys()]
         if "dataset_name" not in typed:
             return names
         own = self.configured.get("dataset_name") or self.configured.get("datasets")

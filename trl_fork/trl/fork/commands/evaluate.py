@@ -9,7 +9,8 @@ from typing import Any
 
 from trl.scripts.utils import DatasetMixtureConfig
 
-from ..common.escaping import escape
+from ..common.escaping import table
+from ..common.options import option
 from ..data.example import digest
 from ..data.files.folders import has_only_train
 from ..data.files.loader import is_data_file
@@ -22,7 +23,7 @@ from ..evaluation.results import Result, add_scores, compare, summary_of
 from ..evaluation.rows import EvalRows, has_answer, refuse_some_answers, without_bad_answers
 from ..evaluation.versions import function_version, model_version
 from .file_arguments import fits_task
-from .inference import InferenceArguments, Job, option, run_command
+from .inference import InferenceArguments, Job, run_command
 
 
 @dataclass
@@ -40,7 +41,7 @@ def _rows(job: Job) -> EvalRows:
         options.dataset_name, options.dataset_eval_file = options.dataset_eval_file, None
         options.max_rows = options.skip_rows = options.stratify_by = None
     is_split = options.dataset_name and not is_data_file(options.dataset_name) and job.mixture.test_split_size is None
-    if is_split and not has_only_train(options.dataset_name):
+    if is_split and not has_only_train(str(options.dataset_name)):
         options.dataset_train_split = options.dataset_test_split
     if job.functions or options.reward_model_path:
         return job.rows(Task.GRPO, held_out=True)
@@ -80,11 +81,8 @@ def _measure(job: Job, path: str, rows: EvalRows, reward_model: Candidate | None
         steps = [partial(measures.on_pairs, candidate)]
     elif rows.task is Task.SFT:
         has_prompts = any(row.get("prompt") is not None or row.get("messages") is not None for row in rows)
-        steps = (
-            [partial(measures.losses, candidate, job.options.dataset_text_field)]
-            if with_loss or not has_prompts
-            else []
-        )
+        loss = partial(measures.losses, candidate, job.options.dataset_text_field)
+        steps = [loss] if with_loss or not has_prompts else []
         steps += [partial(measures.on_answers, candidate)] if has_prompts else []
     measured = {name: values for step in steps for name, values in measures.by_window(rows, step).items()}
     vocabulary = digest(candidate.renderer.tokenizer.get_vocab()).hex()
@@ -99,15 +97,11 @@ def _table(summary: dict[str, Any]) -> str:
     compared = ["baseline", "difference", "95% interval"] if "baseline" in summary else []
     lines = [["metric", "model", "95% interval", *compared]]
     for name, value in summary["metrics"].items():
-        lines.append([escape(name), f"{value:.3f}", _span(summary["intervals"][name])])
+        lines.append([name, f"{value:.3f}", _span(summary["intervals"][name])])
         if gap := summary.get("difference", {}).get(name):
             lines[-1] += [f"{summary['baseline']['metrics'][name]:.3f}", f"{gap['value']:+.3f}", _span(gap, "+")]
             lines[-1] += [] if gap["low"] > 0 or gap["high"] < 0 else ["(may be noise)"]
-    widths = [max(len(line[at]) for line in lines if at < len(line)) for at in range(max(map(len, lines)))]
-    cells = [
-        [cell.rjust(widths[at]) if at else cell.ljust(widths[0]) for at, cell in enumerate(line)] for line in lines
-    ]
-    return "\n".join(map("  ".join, cells))
+    return table(lines)
 
 
 def evaluate(options: EvaluateArguments, mixture: DatasetMixtureConfig) -> str:
@@ -137,9 +131,8 @@ def evaluate(options: EvaluateArguments, mixture: DatasetMixtureConfig) -> str:
     comparison = {}
     if baseline is not None:
         comparison = {"difference": compare(result, baseline, rows), "baseline": summary_of(baseline, rows)}
-    summary = (
-        summary_of(result, rows) | run | {"vocabulary": result.vocabulary, "is_policy": result.is_policy} | comparison
-    )
+    summary = summary_of(result, rows) | run | {"vocabulary": result.vocabulary, "is_policy": result.is_policy}
+    summary |= comparison
     job.refuse_to_replace(outputs, "--output_dir", options.overwrite)  # another run may have ended since
     write_results(folder, summary, rows, result, baseline)
     job.journal.discard()

@@ -65,9 +65,8 @@ def _entries(script_args: ScriptArguments, mixture: Any) -> list[Any]:
     if not (mixture.datasets or script_args.dataset_name):
         raise ValueError("There is no dataset. Give --dataset_name, or `datasets` in the --config file.")
     if not mixture.datasets:
-        return [
-            Entry(str(script_args.dataset_name), script_args.dataset_config, split=script_args.dataset_train_split)
-        ]
+        name, split = str(script_args.dataset_name), script_args.dataset_train_split
+        return [Entry(name, script_args.dataset_config, split=split)]
     entries = list(map(entry_of, mixture.datasets))
     for entry in entries:
         if isinstance(entry.dataset_transform, str):
@@ -151,8 +150,7 @@ def load_rows(
     from ..data.layouts.reader import Reader
     from ..data.layouts.storage import column_names
     from ..data.sources.draw import Draw
-    from ..data.sources.joining import joined
-    from ..data.sources.mixture import mix
+    from ..data.sources.mixture import joined, mix
     from ..evaluation.calling import refuse_missing_arguments
 
     names = {item.name for item in fields(FileScriptArguments)}
@@ -174,10 +172,8 @@ def load_rows(
     vars(script_args)["findings"] = findings
     if not hasattr(script_args, "report_json"):  # `trl check-labels` reports them
         refuse(findings)
-    for reward in reward_names:
-        refuse_missing_arguments(
-            load_reward_function(reward), list(as_passed(dict.fromkeys(column_names(mixed.train))))
-        )
+    for reward in map(load_reward_function, reward_names):
+        refuse_missing_arguments(reward, list(as_passed(dict.fromkeys(column_names(mixed.train)))))
     return mixed.train, test
 
 
@@ -200,17 +196,7 @@ def load_files(script_args: ScriptArguments, training_args: Any, task: str, mixt
 
 def load_splits(script_args: FileScriptArguments, args: Any, mixture: Any, task: str) -> tuple[Any, Any]:
     """Return the train dataset and, if there is evaluation, the eval dataset, from wherever the arguments name."""
-    from datasets import load_dataset
-
-    if names_files(script_args, mixture):
-        splits = load_files(script_args, args, task, mixture)
-    elif script_args.dataset_name:
-        splits = load_dataset(
-            script_args.dataset_name, script_args.dataset_config, streaming=script_args.dataset_streaming
-        )
-    else:
-        raise ValueError("There is no dataset. Give --dataset_name, or `datasets` in the --config file.")
-    names = [script_args.dataset_train_split, *[script_args.dataset_test_split] * (args.eval_strategy != "no")]
-    if missing := [name for name in names if name not in splits]:
-        raise ValueError(f"The dataset has no split {missing[0]!r}. It has {list(splits)}.")
-    return splits[names[0]], splits[names[1]] if names[1:] else None
+    names_files(script_args, mixture)
+    splits = load_files(script_args, args, task, mixture)
+    test = None if args.eval_strategy == "no" else splits[script_args.dataset_test_split]
+    return splits[script_args.dataset_train_split], test

@@ -45,7 +45,7 @@ def load_reward_function(name: str) -> Callable[..., Any]:
     from trl import rewards
 
     if name in METRICS:
-        from ..evaluation.rewards import MetricReward
+        from ..evaluation.calling import MetricReward
 
         return MetricReward(name)
     if name == "get_soft_overlong_punishment":

@@ -14,20 +14,20 @@ from trl.scripts.utils import DatasetMixtureConfig
 
 from ..common.escaping import escape
 from ..common.isolation import stop_token_ids
+from ..common.options import option
 from ..data.layouts.known import REFERENCE
 from ..data.media.rows import Row
 from ..data.task import Task
-from ..evaluation.answers import scored_text
 from ..evaluation.candidate import Candidate, is_reward_model
 from ..evaluation.decoding import Answer
 from ..evaluation.keeping import Sample, best, training_row, worst
-from ..evaluation.measures import Measures, by_window
+from ..evaluation.measures import Measures, by_window, rewards_of
+from ..evaluation.metrics import scored_text
 from ..evaluation.output import Record, apart_from, write_csv, write_jsonl
 from ..evaluation.questions import Question, QuestionBuilder
 from ..evaluation.responses import ResponseParser
-from ..evaluation.rewarding import rewards_of
 from ..evaluation.rows import EvalRows, given
-from .inference import InferenceArguments, Job, option, run_command
+from .inference import InferenceArguments, Job, run_command
 
 
 @dataclass

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,8 @@ from trl.scripts.utils import DatasetMixtureConfig
 from trl.trainer.model_config import ModelConfig
 from trl.trainer.utils import get_quantization_config
 
-from ..common.escaping import escape
+from ..common.escaping import error_text
+from ..common.options import option
 from ..data.files.loader import paths_of
 from ..data.layouts.known import TOKENS
 from ..data.layouts.storage import by_name, column_names
@@ -34,10 +35,6 @@ from .data_options import FileParser, FileScriptArguments
 from .file_arguments import load_rows, warn_of_other_draw
 from .functions import load_reward_function
 from .slips import refuse_unknown
-
-
-def option(default: Any, text: str, **metadata: Any) -> Any:
-    return field(default=default, metadata={"help": text, **metadata})
 
 
 @dataclass
@@ -109,19 +106,9 @@ def _serving(options: InferenceArguments, journal: Journal) -> Serving:
     kwargs: Any = options.generation_kwargs or {}
     tokens = None if budget == "auto" else int(budget)  # with no budget, a batch is cut only if it does not fit
     template, accepted = _chat_template(options.chat_template_path), options.accept_label_findings or ()
-    size = options.per_device_eval_batch_size
-    return Serving(
-        loop,
-        loading,
-        size,
-        kwargs,
-        options.prefix_sharing,
-        tokens,
-        template,
-        accepted,
-        options.max_pixels,
-        options.video_fps,
-    )
+    size, shares = options.per_device_eval_batch_size, options.prefix_sharing
+    media = options.max_pixels, options.video_fps
+    return Serving(loop, loading, size, kwargs, shares, tokens, template, accepted, *media)
 
 
 class Job:
@@ -209,7 +196,7 @@ def run_command(name: str, kind: type, work: Callable[[Any, DatasetMixtureConfig
             return 0
         report = work(options, mixture)
     except (ImportError, OSError, ValueError) as error:
-        sys.stderr.write("\n".join(map(escape, f"error: {error}".splitlines())) + "\n")
+        sys.stderr.write(error_text(error))
         return 1
     state = PartialState()
     if state.is_main_process:

@@ -19,12 +19,11 @@ from transformers.utils import cached_file
 
 from trl.trainer.utils import create_model_from_path
 
-from ..adapters.folders import is_adapter_folder
-from ..adapters.loading import load_adapter_folder
+from ..adapters.loading import is_adapter_folder, load_adapter_folder
 from ..adapters.merging import Rounding, merged, probe_logits, refuse_different
 from ..adapters.stacking import is_taken_from_base
 from ..adapters.stages import saved_processor
-from ..adapters.stops import add_stop_token
+from ..adapters.tokens import add_stop_token
 from ..checkpoints.folder import copy_draw_mark
 from ..common.escaping import escape
 
@@ -107,13 +106,11 @@ def merge(folder: str, output_dir: str, dtype: str, trust_remote_code: bool, tok
         of_written = probe_logits(create_model_from_path(str(written), kind, dtype=dtype, **loading))
         refuse_different(of_written, of_merged, "The saved model")
         written.replace(target)
-    remedy = (
-        ""
-        if dtype == "float32"
-        else f" Rounding kept {rounding.share:.0%} of the update, and added noise that --dtype float32 avoids."
-    )
     difference = (of_written - of_adapter).abs().max()
-    return f"As written, in {dtype}, its logits differ from the adapter's by up to {difference:.2g}.{remedy}"
+    line = f"As written, in {dtype}, its logits differ from the adapter's by up to {difference:.2g}."
+    if dtype == "float32":
+        return line
+    return f"{line} Rounding kept {rounding.share:.0%} of the update, and added noise that --dtype float32 avoids."
 
 
 def main(argv: list[str]) -> int:

@@ -1,10 +1,11 @@
 """`trl ppo`: train a policy against a reward model, reward functions, or both."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from ..checkpoints.stopping import StopOnSignal
+from ..common.options import option
 from .data_options import FileParser, FileScriptArguments
 from .file_arguments import load_splits
 from .functions import load_reward_function
@@ -13,26 +14,13 @@ from .summary import announce, sum_up
 
 @dataclass
 class PPOScriptArguments(FileScriptArguments):
-    """
-    Args:
-        reward_funcs (`list[str]`, *optional*):
-            Reward functions, named as for `trl grpo`.
-        value_model_path (`str`, *optional*):
-            The critic to start from. By default it is made from the reward model, or else from the policy.
-    """
-
-    reward_funcs: list[str] | None = field(
-        default=None,
-        metadata={
-            "help": "Reward functions: `accuracy_reward`, `reasoning_accuracy_reward`, `think_format_reward`, "
-            "`get_soft_overlong_punishment`, a metric such as `exact_match`, `my_rewards.py:is_short`, or an import path."
-        },
+    reward_funcs: list[str] | None = option(
+        None,
+        "Reward functions: `accuracy_reward`, `reasoning_accuracy_reward`, `think_format_reward`, "
+        "`get_soft_overlong_punishment`, a metric such as `exact_match`, `my_rewards.py:is_short`, or an import path.",
     )
-    value_model_path: str | None = field(
-        default=None,
-        metadata={
-            "help": "The critic to start from. By default it is made from the reward model, or else the policy."
-        },
+    value_model_path: str | None = option(
+        None, "The critic to start from. By default it is made from the reward model, or else the policy."
     )
 
 

@@ -4,6 +4,7 @@ import difflib
 import logging
 import re
 from argparse import Action, ArgumentParser
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,15 +13,15 @@ from accelerate.commands.launch import launch_command_parser
 from torch.distributed.run import get_args_parser
 from transformers.utils import cached_file
 
-from ..adapters.folders import is_adapter_folder
+from ..adapters.loading import is_adapter_folder
 from ..checkpoints.claim import Claim, chosen_folder, start_of
 from ..checkpoints.folder import OutputFolder
+from ..common.escaping import escape
 from .older_options import fate_of
 
 
 def _fail(*messages: str) -> NoReturn:
-    lines = ("".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text) for text in messages)
-    raise SystemExit("\n".join(f"error: {line}" for line in lines))
+    raise SystemExit("\n".join(f"error: {escape(text)}" for text in messages))
 
 
 def _unknown(flag: str, known: list[str], command: str) -> str:
@@ -66,11 +67,9 @@ def _refuse_missing_model(options: dict[str, Any]) -> None:
     if options.get("model_init_kwargs"):  # which may say where to look
         return
     for file in ("config.json", "adapter_config.json"):
-        try:
+        with suppress(OSError, ValueError):
             if cached_file(name, file, revision=options["model_revision"]):
                 return
-        except (OSError, ValueError):
-            pass
     if Path(name).is_dir():
         _fail(f"the folder {name} has no config.json or adapter_config.json. Give a model, or one of its checkpoints.")
     _fail(
@@ -102,10 +101,8 @@ def _check_names(parser: Any, arguments: list[str]) -> None:
 def _refuse_folder(args: Any, options: dict[str, Any]) -> None:
     args.output_dir = chosen_folder(args.output_dir, args.resume_from_checkpoint)
     start = start_of(args.resume_from_checkpoint, OutputFolder(Path(args.output_dir)), warns=False)
-    models = [
-        value for name, value in options.items() if name.endswith(("model_path", "model_name_or_path")) and value
-    ]
-    Claim(args, list(map(Path, models)), start).check()
+    names = [name for name in options if name.endswith(("model_path", "model_name_or_path")) and options[name]]
+    Claim(args, [Path(options[name]) for name in names], start).check()
 
 
 def refuse_slips(parser: Any, arguments: list[str]) -> None:

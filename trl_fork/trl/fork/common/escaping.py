@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+from itertools import zip_longest
 
 
 logger = logging.getLogger("trl.rows")
@@ -25,3 +26,15 @@ def warn(text: str) -> None:
     """Log a warning once in a distributed run, also where there is no trainer yet."""
     if os.environ.get("RANK", "0") == "0":
         logger.warning(escape(text))
+
+
+def table(lines: list[list[str]], texts: int = 1) -> str:
+    """The first `texts` columns are flush left, and the others right."""
+    lines = [list(map(escape, line)) for line in lines]
+    widths = [max(map(len, column)) for column in zip_longest(*lines, fillvalue="")]
+    rows = ([f"{cell:{'<>'[at >= texts]}{widths[at]}}" for at, cell in enumerate(line)] for line in lines)
+    return "\n".join(map("  ".join, rows))
+
+
+def error_text(error: Exception) -> str:
+    return "\n".join(map(escape, f"error: {error}".splitlines())) + "\n"

@@ -1,8 +1,8 @@
 """Look at a model or a dataset during training, and leave no trace."""
 
 import random
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -20,23 +20,36 @@ from trl.models.utils import unwrap_model_for_generation
 T = TypeVar("T")
 
 
+class RandomState:
+    """That of Python, NumPy, the CPU and `device`. Taking it does not wait for the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.of_python, self.of_numpy, self.of_cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        self.of_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+    def restore(self) -> None:
+        random.setstate(self.of_python)
+        np.random.set_state(self.of_numpy)
+        torch.set_rng_state(self.of_cpu)
+        if self.of_device is not None:
+            torch.get_device_module(self.device).set_rng_state(self.of_device, self.device)
+
+
 @contextmanager
 def forked_rng(device: torch.device, seed: int | None = None) -> Iterator[None]:
-    """Restore the random state of Python, NumPy, the CPU and `device` on exit. With `seed`, seed them on entry."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    on_cpu = device.type == "cpu"
+    """Restore the random state on exit. With `seed`, seed it on entry."""
+    state = RandomState(device)
+    if seed is not None:
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        if device.type != "cpu":
+            torch.get_device_module(device).manual_seed(seed)
     try:
-        with torch.random.fork_rng([] if on_cpu else [device], device_type="cuda" if on_cpu else device.type):
-            if seed is not None:
-                random.seed(seed)
-                np.random.seed(seed)
-                torch.default_generator.manual_seed(seed)
-                if not on_cpu:
-                    torch.get_device_module(device).manual_seed(seed)
-            yield
+        yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        state.restore()
 
 
 @contextmanager
@@ -62,6 +75,14 @@ def swapped(owner: object, **values: Any) -> Iterator[None]:
         for name in values:
             del vars(owner)[name]
         vars(owner).update(before)
+
+
+@contextmanager
+def all_swapped(owners: Iterable[object], **values: Any) -> Iterator[None]:
+    with ExitStack() as stack:
+        for owner in owners:
+            stack.enter_context(swapped(owner, **values))
+        yield
 
 
 def local_part(weight: Tensor) -> Tensor:
@@ -152,13 +173,8 @@ def generating(
     `generate` fills every setting that its caller left unset from the checkpoint's generation config, so passing a
     config does not keep out the checkpoint's penalties or sampling. That config is set aside for the block.
     """
-    owners = {module: module.generation_config for module in model.modules() if "generation_config" in vars(module)}
+    owners = [module for module in model.modules() if "generation_config" in vars(module)]
     with torch.no_grad(), restored_modes(model), _unwrapped(trainer, gather_deepspeed3_params):
-        try:
-            model.eval()
-            for module in owners:
-                module.generation_config = config
+        model.eval()
+        with all_swapped(owners, generation_config=config):
             yield
-        finally:
-            for module, original in owners.items():
-                module.generation_config = original

@@ -1,29 +1,24 @@
-"""Call reward functions as `GRPOTrainer` does."""
+"""Call reward functions as `GRPOTrainer` does. A generation metric can be one."""
 
 import asyncio
 import inspect
+import json
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from trl.trainer.utils import get_callable_name
 
+from ..data.layouts.known import REFERENCE
 from ..data.media.rows import Row
+from .metrics import resolve_metrics, scored_text
 from .responses import ResponseParser
 
 
 RewardFunction = Callable[..., Any]
 
 _ENDING = 16  # tokens
-_ALWAYS_GIVEN = (
-    "prompts",
-    "prompt_endings",
-    "completions",
-    "completion_ids",
-    "trainer_state",
-    "log_extra",
-    "log_metric",
-)
+_ALWAYS_GIVEN = "prompts prompt_endings completions completion_ids trainer_state log_extra log_metric".split()
 
 
 def refuse_missing_arguments(function: RewardFunction, columns: Collection[str]) -> None:
@@ -88,3 +83,14 @@ def call_reward_function(function: RewardFunction, arguments: dict[str, Any]) ->
             "It must return a list with one number, or `None`, for each."
         )
     return [None if reward is None else float(reward) for reward in rewards]
+
+
+class MetricReward:
+    def __init__(self, name: str) -> None:
+        self.__name__ = name  # under which trainers log it
+        self.metric = resolve_metrics([name])[0].function
+
+    def __call__(self, completions: list[Any], **columns: Any) -> list[float]:
+        predictions = [scored_text(item if isinstance(item, str) else item[-1]) for item in completions]
+        pairs = zip(predictions, map(scored_text, map(json.loads, columns[REFERENCE])), strict=True)
+        return [self.metric([prediction], [reference]) for prediction, reference in pairs]

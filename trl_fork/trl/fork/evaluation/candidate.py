@@ -15,16 +15,16 @@ from transformers.utils import cached_file
 
 from trl.trainer.utils import add_fused_lm_head, get_config_model_id
 
-from ..adapters.folders import has_file, is_adapter_folder
+from ..adapters.loading import has_file, is_adapter_folder
 from ..adapters.merging import Rounding, merged
 from ..adapters.stages import load_processor, load_stage
-from ..adapters.stops import add_stop_token, end_of_turn
+from ..adapters.tokens import add_stop_token, end_of_turn
 from ..checks.labels.text_rules import TextRules
 from ..common.isolation import generating
 from ..common.origins import Origin
 from ..compute.keeping import Kept, keeping_images
 from ..compute.layers import fast_layers
-from ..compute.passes.budget import Budget
+from ..compute.passes.cutting import Budget
 from ..compute.passes.inference import Inference
 from ..compute.sharing.support import set_prefix_sharing, sharing_of
 from ..data.example import digest
@@ -32,7 +32,7 @@ from ..data.media.options import limit_media
 from ..data.task import Task
 from ..tokens.collate import TRAINED, Batcher, joined
 from ..tokens.encoder import Encoder
-from ..tokens.positions import position_limit
+from ..tokens.fitting import position_limit
 from ..tokens.render import Encoded, Renderer
 from .decoding import Answer, Decoder, generation_config
 from .loop import Loop
@@ -127,13 +127,8 @@ class Candidate:
         self.renderer = Renderer(processor)
         self.renderer.beside_media = self.renderer.is_vlm and rows.has_media
         self.inference = Inference(Budget.of(serving.budget))
-        self.version = (
-            model_version(path),
-            serving.loading,
-            rows.media,
-            repr(getattr(processor, "image_processor", None)),
-            serving.video_fps,
-        )
+        seeing = rows.media, repr(getattr(processor, "image_processor", None)), serving.video_fps
+        self.version = model_version(path), serving.loading, *seeing
         self.shares = serving.shares_prefixes and self._try_sharing(rows.has_media)
 
     def _try_sharing(self, has_media: bool) -> bool:

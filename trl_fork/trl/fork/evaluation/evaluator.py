@@ -13,10 +13,9 @@ from trl.trainer.utils import pad
 from ..common.isolation import forked_rng, generating
 from ..compute.passes.inference import inference_of
 from ..tokens.render import Renderer
-from .answers import call_scores
 from .decoding import Answer, Decoder, generation_config
 from .loop import Loop
-from .metrics import resolve_metrics
+from .metrics import call_scores, resolve_metrics
 from .output import write_generations
 from .questions import Question
 
@@ -38,7 +37,8 @@ def _text_metrics(questions: list[Question], answers: list[Answer], entries: Any
     for name, values in call_scores(predictions, references, has_tools).items():
         metrics[name] = fmean(value for value in values if value is not None)
     for metric in resolve_metrics(entries) if scored else ():
-        scores = metric.score(predictions, references, columns)
+        results = metric.results(predictions, references, columns)
+        scores = {name: fmean(value) if isinstance(value, list) else value for name, value in results.items()}
         if taken := scores.keys() & {*metrics, "loss"}:
             raise ValueError(f"Two metrics are named {sorted(taken)}. Rename a function in `generation_metrics`.")
         metrics |= scores
@@ -48,24 +48,18 @@ def _text_metrics(questions: list[Question], answers: list[Answer], entries: Any
 def _label_ids(questions: list[Question], tokenizer: PreTrainedTokenizerBase) -> np.ndarray | None:
     if all(question.written is None for question in questions):
         return None
-    rows = [
-        []
-        if item.written is None
-        else [*tokenizer.encode(item.written, add_special_tokens=False), tokenizer.eos_token_id]
-        for item in questions
-    ]
-    return _padded(rows, -100)
+    written = {item.written for item in questions if item.written is not None}
+    ids = {text: [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id] for text in written}
+    return _padded([[] if item.written is None else ids[item.written] for item in questions], -100)
 
 
-def evaluate_questions(
-    trainer: Trainer, renderer: Renderer, questions: list[Question], prefix: str
-) -> PredictionOutput:
+def evaluate_questions(trainer: Trainer, questions: list[Question], prefix: str) -> PredictionOutput:
+    renderer = Renderer(trainer.processing_class)
     args, tokenizer = trainer.args, renderer.tokenizer
     model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
     config = generation_config(model, tokenizer, args.generation_kwargs)
-    decoder = Decoder(
-        model, renderer, config, inference_of(trainer), Loop.of(trainer), args.per_device_eval_batch_size
-    )
+    size = args.per_device_eval_batch_size
+    decoder = Decoder(model, renderer, config, inference_of(trainer), Loop.of(trainer), size)
     with generating(trainer, model, config), trainer.accelerator.autocast():
         answers = decoder.answers(questions)
     with forked_rng(args.device, args.seed):

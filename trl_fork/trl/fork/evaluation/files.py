@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..adapters.folders import has_file
+from ..adapters.loading import has_file
 from ..common.escaping import warn
 from ..data.layouts.known import TURN
 from .output import REWARD, Record, apart_from, finite, whole_file, write_jsonl

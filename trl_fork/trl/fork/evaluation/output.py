@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+from torch.utils._pytree import tree_all, tree_map_only
 from transformers import Trainer
 
 from ..common.escaping import json_line, warn
@@ -40,11 +41,7 @@ def whole_file(path: Path, encoding: str = "utf-8") -> Iterator[TextIO]:
 
 def finite(value: Any) -> Any:
     """JSON has no NaN."""
-    if isinstance(value, dict):
-        return {key: finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    return tree_map_only(float, lambda number: number if math.isfinite(number) else None, value)
 
 
 def apart_from(ours: Collection[str], given: Record) -> Record:
@@ -80,9 +77,7 @@ def write_csv(path: Path, records: Callable[[], Iterable[Record]]) -> None:
 
 def _is_plain(value: Any) -> bool:
     """Whether `value` can be written as strict JSON."""
-    if isinstance(value, list | dict):
-        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
-    return math.isfinite(value) if isinstance(value, float) else value is None or isinstance(value, str | int)
+    return tree_all(lambda leaf: isinstance(leaf, str | int | float | None), value) and finite(value) == value
 
 
 def _generation(question: Question, answer: Answer, has_reasoning: bool) -> Record:

@@ -18,7 +18,7 @@ from ..data.media.loading import image_size
 from ..data.media.rows import MEDIA_COLUMNS
 from ..data.task import Task
 from ..tokens.render import Encoded, Renderer, Tokens
-from .answers import scored_text
+from .metrics import scored_text
 from .responses import ResponseParser
 
 

@@ -10,14 +10,14 @@ from jinja2 import TemplateError
 from trl import chat_template_utils
 from trl.chat_template_utils import add_response_schema, parse_response
 
-from ..checks.labels.markers import turn_markers
+from ..checks.labels.conservation import turn_markers
 from ..data.example import Example
 from ..data.layouts.known import REFERENCE
 from ..data.layouts.turns import read_tools
 from ..data.media.rows import Row
 from ..tokens.each_turn import Turns
 from ..tokens.render import Renderer
-from .answers import scored_text
+from .metrics import scored_text
 
 
 # How trl reads the responses of the models that it knows
@@ -25,11 +25,8 @@ _FORMATS = [item for item in vars(chat_template_utils).values() if isinstance(it
 _TYPES = {"room": {"type": "string", "description": "A room."}, "level": {"type": "integer", "description": "From 0."}}
 _SCHEMA = {"name": "dim", "description": "Dim a lamp.", "parameters": {"type": "object", "properties": _TYPES}}
 _TOOLS: list[Any] = [{"type": "function", "function": _SCHEMA}]
-_CALL = {
-    "id": "123456789",
-    "type": "function",
-    "function": {"name": "dim", "arguments": '{"room": "hall", "level": 3}'},
-}
+_FUNCTION = {"name": "dim", "arguments": '{"room": "hall", "level": 3}'}
+_CALL = {"id": "123456789", "type": "function", "function": _FUNCTION}
 _ASKING = [{"role": "user", "content": "Dim it."}]
 _CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 
@@ -70,13 +67,8 @@ class ResponseParser:
     def _unsaid(self) -> set[int | None]:
         tokenizer = self.tokenizer
         markers = tokenizer.convert_tokens_to_ids(turn_markers(self.renderer))
-        return {
-            *markers,
-            *self.renderer.media_ids,
-            tokenizer.bos_token_id,
-            tokenizer.eos_token_id,
-            tokenizer.pad_token_id,
-        }
+        ends = tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id
+        return {*markers, *self.renderer.media_ids, *ends}
 
     def text(self, ids: list[int]) -> str:
         """Leave out what opens, ends or pads a turn. Other special tokens, such as those around a box, are its text."""
@@ -88,11 +80,8 @@ class ResponseParser:
         """The space that the chat template writes between a prompt and its answer, and so the model does too."""
         example = Example(_ASKING, [[{"role": "assistant", "content": "Done."}]])
         (encoded,) = Turns(self.renderer).sequences(example)
-        lead = (
-            encoded.sequences[0]
-            .text.removeprefix(self.renderer.prompt(example).sequences[0].text)
-            .partition("Done.")[0]
-        )
+        prompt = self.renderer.prompt(example).sequences[0].text
+        lead = encoded.sequences[0].text.removeprefix(prompt).partition("Done.")[0]
         return lead if lead.isspace() else ""
 
     def refuse_unread_calls(self) -> None:

@@ -9,9 +9,8 @@ import numpy as np
 
 from ..common.escaping import warn
 from ..common.origins import listed
-from .answers import call_scores
 from .measures import Measures
-from .metrics import Metric
+from .metrics import Metric, call_scores
 from .output import REWARD
 from .questions import other_columns
 from .rows import EvalRows

@@ -11,7 +11,7 @@ import fsspec
 import xxhash
 from transformers.utils import cached_file
 
-from ..adapters.folders import is_adapter_folder
+from ..adapters.loading import is_adapter_folder
 from ..data.example import digest
 from ..data.media.loading import location_of
 from ..data.media.rows import Row, has_media, media_sources

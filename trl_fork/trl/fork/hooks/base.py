@@ -1,16 +1,18 @@
 """The mixin of every trainer: each `train()` is a watched `Run`, which stops before it breaks the weights."""
 
+import inspect
 import math
 import re
 import weakref
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any, cast
 
 import torch
+import transformers
 from accelerate.utils import gather_object, is_peft_model
 from transformers import PreTrainedModel, Trainer
 
@@ -30,12 +32,33 @@ from ..common.origins import listed
 from ..compute.passes.failures import origins_of
 from ..data.layouts.storage import Data, by_name
 from .defaults import choose_rate, keep_adapter_in_float32, set_default_rate
-from .overrides import refuse_idle_overrides
 from .saving import SavingHooks
 
 
 _OVERLAP_SECONDS = 1.0
 _NO_MEAN = re.compile(r"time$|_per_second$|num_|(^|[/_])(min|max)([/_]|$)")
+
+
+def idle_overrides(trainer_class: type) -> list[str]:
+    """Return trl's private methods that call `super()` for a method of their name, which no base class has."""
+    classes, idle = trainer_class.__mro__, []
+    for place, owner in enumerate(classes):
+        for name, method in vars(owner).items() if owner.__module__.startswith("trl.") else ():
+            if not (name.startswith("_") and inspect.isfunction(method)):
+                continue
+            calls_base = {"super", name} <= set(inspect.unwrap(method).__code__.co_names)
+            if calls_base and not any(name in vars(base) for base in classes[place + 1 :]):
+                idle.append(name)
+    return idle
+
+
+@cache
+def refuse_idle_overrides(trainer_class: type) -> None:
+    if names := idle_overrides(trainer_class):
+        raise RuntimeError(
+            f"transformers {transformers.__version__} has no {', '.join(f'`Trainer.{name}`' for name in names)}, so what "
+            "this fork adds there would not run. Install a version that docs/install.md lists."
+        )
 
 
 def whole_dataset(trainer: Trainer, dataset: Data) -> Data:

@@ -10,7 +10,7 @@ from datasets import IterableDataset
 
 from ..common.escaping import warn
 from ..common.findings import Findings
-from ..common.isolation import forked_rng, restored_modes
+from ..common.isolation import forked_rng, restored_modes, swapped
 from ..data.example import with_system
 from ..data.layouts.reader import Reader
 from ..data.layouts.storage import Data, Datasets, by_name
@@ -54,9 +54,8 @@ def set_up_generation(trainer: "OfflineHooks", raw_eval_dataset: Datasets) -> No
             "`preprocess_logits_for_metrics`."
         )
     args.generation_metrics = resolve_metrics(args.generation_metrics)
-    generation_config(
-        trainer.model, Renderer(trainer.processing_class).tokenizer, args.generation_kwargs
-    )  # refuses bad settings at once
+    tokenizer = Renderer(trainer.processing_class).tokenizer
+    generation_config(trainer.model, tokenizer, args.generation_kwargs)  # refuses bad settings at once
     raw, prepared = raw_eval_dataset, trainer.eval_dataset
     if raw is None:
         warn(
@@ -83,9 +82,8 @@ def questions_of(trainer: "OfflineHooks", dataset: Data, name: str, to_evaluate:
     args, renderer = trainer.args, Renderer(trainer.processing_class)
     with forked_rng(args.device):
         read = undecoded(_read_for_generation(trainer, dataset, name))
-        renderer.beside_media = renderer.is_vlm and (
-            isinstance(read, IterableDataset) or first_media_row(read) is not None
-        )
+        may_have_media = isinstance(read, IterableDataset) or first_media_row(read) is not None
+        renderer.beside_media = renderer.is_vlm and may_have_media
         rows: Iterable[Any] = islice(plain_rows(read), args.generation_max_samples if to_evaluate else None)
         rows = (with_system(row, args.system_prompt) for row in rows)
         builder = QuestionBuilder(renderer, pipeline_of(trainer).task, to_evaluate)
@@ -114,13 +112,11 @@ def with_generation(evaluate: Callable[..., dict[str, float]]) -> Callable[..., 
             return metrics
         rows = self.eval_dataset[dataset] if isinstance(dataset, str) else dataset
         known = next((questions for prepared, questions in self._trl_questions.known if prepared is rows), None)
-        self._trl_questions.current = known or questions_of(self, rows, "eval")
-        try:
-            with restored_modes(self.model):
-                return evaluate(
-                    self, None if dataset is self.eval_dataset else dataset, ignore_keys, metric_key_prefix
-                )
-        finally:
-            self._trl_questions.current = None
+        given = None if dataset is self.eval_dataset else dataset
+        with (
+            swapped(self._trl_questions, current=known or questions_of(self, rows, "eval")),
+            restored_modes(self.model),
+        ):
+            return evaluate(self, given, ignore_keys, metric_key_prefix)
 
     return wrapper

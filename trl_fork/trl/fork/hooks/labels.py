@@ -12,14 +12,14 @@ from ..checks.labels.overlap import find_overlap
 from ..checks.labels.report import LabelReport
 from ..checks.labels.rules import RowRules, block_length
 from ..checks.labels.scan import Scan
-from ..checks.labels.subject import Subject
+from ..checks.labels.token_rules import Subject
 from ..checks.labels.watching import Watch
 from ..common.findings import Findings
 from ..common.isolation import forked_rng, swapped
 from ..data.layouts.storage import Data
 from ..data.task import Task
 from ..tokens.encoder import Encoder
-from ..tokens.prepared import Mode, Prepared
+from ..tokens.pipeline import Mode, Prepared
 from .rows import encoder_of, named_datasets, pipeline_of, prepare_media
 
 

@@ -1,31 +1,81 @@
-"""What all trainers that run in passes share: measuring a budget, and explaining a failure."""
+"""What all trainers that run in passes share: setting a model up, measuring a budget, and explaining a failure."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
-from accelerate.utils import is_peft_model
+import torch
+from accelerate.utils import DynamoBackend, is_peft_model
 from datasets import Dataset
 from packaging.version import Version
-from torch import Tensor
-from transformers import PreTrainedModel, Trainer
+from torch import Tensor, nn
+from transformers import PreTrainedModel, ProcessorMixin, Trainer
 
 from ..common.escaping import warn
 from ..common.isolation import forked_rng
+from ..compute.keeping import keeping_images
+from ..compute.layers import fast_layers
 from ..compute.passes.auto import Probe
-from ..compute.passes.budget import is_out_of_memory
+from ..compute.passes.cutting import is_out_of_memory
 from ..compute.passes.failures import longest_row, too_long, what_to_lower
 from ..compute.passes.inference import inference_of
-from ..compute.passes.processes import Processes
+from ..compute.passes.processes import Processes, is_sharded
 from ..compute.passes.running import Passes, RowTooLong
+from ..data.media.lockstep import keep_in_step
 from .base import whole_dataset
-from .engines import with_fast_layers
 
 
 Forward = Callable[[Trainer, dict[str, Tensor]], Tensor]  # runs a trainer's wrapped model, as `Probe` says
 
 _SURE_TO_FIT = 1024  # tokens of a row: a run that lacks the memory for these fails in its first steps anyway
 _FOR_THE_LOSS = ("label", "shift_labels", "completion_mask", "margin", "ref_", "KL_")
+
+
+def _touch_experts(block: Any, args: Any, output: Any) -> Any:
+    """Add zero times each expert's weights. ZeRO-3 has gathered them only if the block is one of its leaf modules."""
+    weights = [weight for weight in block.experts.parameters() if weight.requires_grad and weight.numel()]
+    if not weights or not torch.is_grad_enabled():
+        return output
+    zero = 0 * torch.stack([weight.sum(dtype=torch.float32) for weight in weights]).sum()
+    first = output if isinstance(output, Tensor) else output[0]
+    first = first + zero.to(first.dtype)
+    return first if isinstance(output, Tensor) else (first, *output[1:])
+
+
+def touch_all_weights(trainer: Trainer, *models: nn.Module | None) -> None:
+    """
+    Under DeepSpeed or FSDP, make every pass give a gradient to weights that its rows do not use.
+
+    A batch may have no image, or route no token to an expert, where another process's or an earlier pass's has.
+    """
+    is_deepspeed = trainer.is_deepspeed_enabled
+    if not (is_deepspeed or (trainer.is_fsdp_enabled and trainer.accelerator.num_processes > 1)):
+        return
+    for model in (model for model in models if model is not None):
+        if isinstance(trainer.processing_class, ProcessorMixin):
+            keep_in_step(model, trainer.processing_class, in_every_pass=is_deepspeed)
+        for block in model.modules() if is_deepspeed else ():
+            # From transformers 5 on, most models hold all their experts in one tensor, which every token touches
+            has_list = isinstance(getattr(block, "experts", None), nn.ModuleList)
+            if has_list and _touch_experts not in block._forward_hooks.values():
+                block.register_forward_hook(_touch_experts, prepend=True)
+
+
+def with_fast_layers(trainer: Trainer) -> ExitStack:
+    """A compiler fuses them itself, and an engine gathers a layer's weights only if it is called."""
+    args, stack = trainer.args, ExitStack()
+    has_engine = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or is_sharded(trainer) or args.n_gpu > 1
+    if has_engine or trainer.accelerator.state.dynamo_plugin.backend != DynamoBackend.NO:
+        return stack
+    reference = getattr(trainer, "ref_model", None)
+    for model in filter(None, (trainer.model, reference)):
+        stack.enter_context(fast_layers(model, fuses_norms=bool(args.max_tokens_per_pass)))
+    if args.max_tokens_per_pass:
+        fixed = None if getattr(args, "sync_ref_model", False) else reference
+        for model in filter(None, (trainer._trl_policy, getattr(trainer, "value_model", None), fixed)):
+            stack.enter_context(keeping_images(model, inference_of(trainer).kept))
+    return stack
 
 
 def _general_obstacle(trainer: Trainer, policy: PreTrainedModel) -> str | None:

@@ -1,39 +1,73 @@
 """The mixin of the trainers that learn from a dataset's own answers: SFT, DPO, reward and KTO."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from datasets import Dataset, IterableDataset
 from torch.utils.data import DataLoader, Sampler
 from transformers import PreTrainedModel, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, PredictionOutput
 
 from ..adapters.stacking import continue_adapter
-from ..adapters.stops import add_stop_token, end_of_turn
-from ..adapters.tokens import train_new_tokens
-from ..checks.labels.rendering import show
-from ..checks.labels.report import LabelReport
+from ..adapters.tokens import add_stop_token, end_of_turn, train_new_tokens
+from ..checks.labels.report import LabelReport, show
 from ..common.findings import Findings, refuse
-from ..common.isolation import on_first_process
+from ..common.isolation import on_first_process, swapped
+from ..data.example import TEXT_COLUMNS
+from ..data.groups import group_of
 from ..data.layouts.reader import Reader, text_field_of
 from ..data.layouts.storage import Data
 from ..data.media.options import freeze_vision_tower, limit_media
-from ..data.media.rows import Row
+from ..data.media.rows import MEDIA_COLUMNS, Row
+from ..data.media.scanning import undecoded
 from ..data.task import Task
 from ..evaluation.evaluator import evaluate_questions
 from ..evaluation.responses import keep_response_format
 from ..tokens.encoder import Encoder
+from ..tokens.fitting import positions_for
 from ..tokens.pipeline import Collation, RowPipeline
-from ..tokens.positions import positions_for
 from ..tokens.render import Renderer
 from .defaults import read_rows_as_checkpoint_did
 from .generation import Questions, questions_of
-from .grouping import PrefixSampler, refuse_ungroupable
 from .labels import is_builtin, report_of, row_rules, watched
 from .rows import named_datasets, pipeline_of
 from .steps import StepHooks
+
+
+class PrefixSampler(Sampler[int]):
+    """Gives each row once an epoch. The order depends on the seed and the epoch alone, so a run can be resumed."""
+
+    def __init__(self, dataset: Dataset, text_field: str, seed: int) -> None:
+        self.seed, self.epoch, self.size = seed, 0, len(dataset)
+        names = [name for name in dataset.column_names if name in (*TEXT_COLUMNS, *MEDIA_COLUMNS, text_field)]
+        rows = undecoded(dataset.select_columns(names or dataset.column_names)).with_format(None)
+        groups: dict[int, list[int]] = {}
+        for index, row in enumerate(rows):
+            groups.setdefault(group_of(row, text_field), []).append(index)
+        self.groups = list(groups.values())
+
+    def __len__(self) -> int:
+        return self.size
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __iter__(self) -> Iterator[int]:
+        generator = torch.Generator().manual_seed(self.seed + self.epoch)
+        for number in torch.randperm(len(self.groups), generator=generator).tolist():
+            group = self.groups[number]
+            yield from (group[place] for place in torch.randperm(len(group), generator=generator).tolist())
+
+
+def refuse_ungroupable(dataset: object, args: TrainingArguments) -> None:
+    if not isinstance(dataset, Dataset) or getattr(args, "packing", False):
+        raise ValueError("`group_by_prefix` reorders the rows of a `Dataset`. It cannot take a stream, or `packing`.")
+    if args.train_sampling_strategy != "random":
+        raise ValueError("`group_by_prefix` sets the order of the rows. Leave `train_sampling_strategy` unset.")
 
 
 class OfflineHooks(StepHooks):
@@ -155,24 +189,16 @@ class OfflineHooks(StepHooks):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
-        if self._trl_questions is None:
+        if (questions := self._trl_questions) is None:
             return super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
-        compute_metrics: Any = self.compute_metrics
-        self.compute_metrics: Any = None
-        try:
+        with swapped(self, compute_metrics=None):
             output = super().evaluation_loop(dataloader, description, True, ignore_keys, metric_key_prefix)
-        finally:
-            self.compute_metrics = compute_metrics
-        if self._trl_questions.current is None:
+        if questions.current is None:
             return output
-        result = evaluate_questions(
-            self, Renderer(self.processing_class), self._trl_questions.current, metric_key_prefix
-        )
-        return EvalLoopOutput(
-            result.predictions, result.label_ids, output.metrics | result.metrics, output.num_samples
-        )
+        result = evaluate_questions(self, questions.current, metric_key_prefix)
+        return EvalLoopOutput(*result[:2], output.metrics | result.metrics, output.num_samples)
 
     def predict(
         self, test_dataset: Data, ignore_keys: list[str] | None = None, metric_key_prefix: str = "test"
@@ -184,6 +210,6 @@ class OfflineHooks(StepHooks):
                 "With DeepSpeed or FSDP, call `train` or `evaluate` before `predict`: they shard the model."
             )
         questions = questions_of(self, test_dataset, metric_key_prefix, to_evaluate=False)
-        output = evaluate_questions(self, Renderer(self.processing_class), questions, metric_key_prefix)
+        output = evaluate_questions(self, questions, metric_key_prefix)
         self.control: Any = self.callback_handler.on_predict(self.args, self.state, self.control, output.metrics)
         return output

@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ..checks.labels.prompts import prompt_report
-from ..checks.labels.rendering import show
-from ..checks.labels.report import LabelReport
+from ..checks.labels.report import LabelReport, show
 from ..checks.run.watch import Rollout
 from ..common.findings import Findings
 from ..data.layouts.storage import Datasets, by_name

@@ -14,8 +14,8 @@ from trl.trainer.utils import use_adapter
 from ..common.isolation import swapped
 from ..compute.passes.calls import CallRows, CannotSplit, OnHost, Recorder, Replayer
 from ..compute.passes.inference import inference_of
+from ..compute.passes.running import Switches
 from ..compute.passes.step import MicroBatch, Policy
-from ..compute.passes.switches import Switches
 from ..compute.sharing.host import moved
 from ..compute.sharing.parts import plain
 from ..compute.sharing.planning import PIXELS

@@ -11,9 +11,8 @@ from transformers import Trainer, TrainingArguments
 from ..data.layouts.storage import Data, each_dataset
 from ..data.task import Task
 from ..tokens.encoder import Encoder
-from ..tokens.pipeline import RowPipeline
+from ..tokens.pipeline import RowPipeline, UpstreamPreparation
 from ..tokens.render import Renderer
-from ..tokens.upstream import UpstreamPreparation
 
 
 if TYPE_CHECKING:

@@ -21,8 +21,7 @@ from ..compute.sharing.support import set_prefix_sharing, sharing_of
 from ..data.layouts.storage import Datasets
 from ..data.media.options import vision_tower
 from .base import means_of_sets
-from .engines import touch_all_weights, with_fast_layers
-from .memory import choose_budget, passes_for, training_in_passes, try_longest_row
+from .memory import choose_budget, passes_for, touch_all_weights, training_in_passes, try_longest_row, with_fast_layers
 from .passes import TrainerObjective, is_fixed_reference, loss_obstacle, prepared_batch, probe_forward, scores_in_parts
 
 

@@ -6,26 +6,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from accelerate.utils import extract_model_from_parallel, is_peft_model
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from trl.trainer.utils import pad
+
+from ..compute.sharing.parts import backbone_of
 from ..data.media.ownership import media_items
 
 
 WRITTEN = "env_mask"  # where it is 0, a tool or an environment wrote the token, and not the policy
 IMAGE_ROWS = "image_rows"  # for each image of a batch, the row that has it
-
-
-def plain_model(model: PreTrainedModel) -> Any:
-    """Return the transformers model inside any distributed or PEFT wrapper."""
-    model = extract_model_from_parallel(model, keep_torch_compile=False)
-    return model.get_base_model() if is_peft_model(model) else model
-
-
-def backbone(model: PreTrainedModel) -> Any:
-    model = plain_model(model)
-    return getattr(model, model.base_model_prefix, model)
+_OWN_KEYS = ("prompt_ids", "completion_ids", "env_mask", "logprobs", "logprob_token_ids")
 
 
 def input_names(module: nn.Module) -> set[str]:
@@ -84,11 +76,8 @@ class Batch:
 
     def unpadded(self) -> tuple[list[list[int]], list[list[int]]]:
         """Return the token ids of each prompt, and those of each response."""
-        ids, mask, start = (
-            self.tokens["input_ids"].cpu(),
-            self.tokens["attention_mask"].bool().cpu(),
-            self.response_start,
-        )
+        ids, mask = self.tokens["input_ids"].cpu(), self.tokens["attention_mask"].bool().cpu()
+        start = self.response_start
         prompts = [row[:start][keep[:start]].tolist() for row, keep in zip(ids, mask, strict=True)]
         return prompts, [row[start:][keep[start:]].tolist() for row, keep in zip(ids, mask, strict=True)]
 
@@ -102,10 +91,8 @@ class Batch:
                 continue
             new_owners, entries = (rows.cpu()[:, None] == owners).nonzero(as_tuple=True)
             if len(entries):
-                extras[key] = (
-                    value[entries] if isinstance(value, Tensor) else [value[i] for i in entries],
-                    new_owners,
-                )
+                own = value[entries] if isinstance(value, Tensor) else [value[entry] for entry in entries]
+                extras[key] = own, new_owners
         return Batch({key: value[rows, start:] for key, value in self.tokens.items()}, extras, self.response_width)
 
     def with_responses(self, responses: Tensor, mask: Tensor) -> "Batch":
@@ -124,7 +111,7 @@ class Batch:
     def inputs_for(self, model: PreTrainedModel) -> dict[str, Any]:
         """The arguments of a forward pass through `model` or its backbone."""
         inputs: dict[str, Any] = self.inputs() | {"use_cache": False}
-        inner = backbone(model)
+        inner = backbone_of(model)
         # Models with multimodal rotary positions work them out from the mask and the image grids
         if "position_ids" not in inputs and not hasattr(inner, "get_rope_index"):
             inputs["position_ids"] = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
@@ -170,3 +157,41 @@ def prompt_batch(inputs: Mapping[str, Any], config: Any) -> Batch:
     # The pad id may be any number, such as an image token's or one that has no embedding
     tokens["input_ids"] = tokens["input_ids"].masked_fill(tokens["attention_mask"] == 0, 0)
     return Batch(tokens, extras)
+
+
+def batch_of(output: Any, indices: list[int], device: torch.device) -> Batch:
+    """`indices` are the numbers of the rows whose prompts the function got."""
+    if not isinstance(output, Mapping) or not {"prompt_ids", "completion_ids"} <= output.keys():
+        raise ValueError("`rollout_func` must return a dictionary with `prompt_ids` and `completion_ids`.")
+    for key in _OWN_KEYS[:3]:
+        if output.get(key) is not None and len(output[key]) != len(indices):
+            raise ValueError(f"`rollout_func` returned {len(output[key])} `{key}` for {len(indices)} prompts.")
+    prompts, responses = (
+        [torch.as_tensor(ids, dtype=torch.long).cpu() for ids in output[key]] for key in _OWN_KEYS[:2]
+    )
+    masks = output.get("env_mask")
+    written = (
+        [torch.ones_like(ids) for ids in responses]
+        if masks is None
+        else [torch.as_tensor(mask).long().cpu() for mask in masks]
+    )
+    for index, prompt, response, mask in zip(indices, prompts, responses, written, strict=True):
+        if not len(prompt) or len(mask) != len(response) or not mask.any():
+            raise ValueError(
+                f"For row {index}, `rollout_func` returned {len(prompt)} prompt tokens, {len(response)} completion tokens "
+                f"and an `env_mask` of {len(mask)} with {int(mask.sum())} ones. Each row needs a prompt, a mask value for "
+                "each completion token, and a token that the policy wrote."
+            )
+
+    def joined(left: list[torch.Tensor], right: list[torch.Tensor]) -> torch.Tensor:
+        return torch.cat([pad(left, padding_side="left"), pad(right)], dim=1).to(device)
+
+    tokens = {
+        "input_ids": joined(prompts, responses),
+        "attention_mask": joined(
+            [torch.ones_like(ids) for ids in prompts], [torch.ones_like(ids) for ids in responses]
+        ),
+        WRITTEN: joined([torch.zeros_like(ids) for ids in prompts], written),
+    }
+    columns = {key: value for key, value in output.items() if key not in _OWN_KEYS}
+    return Batch(tokens, {}, max(map(len, responses)), columns)

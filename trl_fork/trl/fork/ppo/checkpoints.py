@@ -4,7 +4,6 @@ Save and resume PPO.
 A checkpoint is the policy, in the usual layout, the critic in `value_model/`, and the trainer's usual state files.
 """
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +17,7 @@ from transformers.trainer_callback import ExportableState
 from transformers.utils import SAFE_WEIGHTS_NAME
 
 from ..adapters.saving import restore_stack
+from ..checkpoints.folder import read_json
 from .engines import gathered_weights
 from .models import Critic
 
@@ -121,7 +121,7 @@ def _refuse_partial(trainer: "PPOTrainer", folder: Path) -> None:
             f"Cannot resume from {folder}: it lacks {', '.join(missing)}. Checkpoints from trl 1.12.0 have no critic, "
             "and those saved with `save_only_model` no optimizer. Resume with the same engine, or load it as the policy of a new run."
         )
-    state = json.loads((folder / TRAINER_STATE_NAME).read_text(encoding="utf-8"))
+    state = read_json(folder / TRAINER_STATE_NAME)
     size = state["episode"] // max(state["global_step"], 1)
     if size != args.batch_size and not args.resume_anyway:  # a checkpoint of format version 1 records nothing else
         raise ValueError(
@@ -135,12 +135,7 @@ def resume(trainer: "PPOTrainer", folder: Path) -> None:
     load_weights(trainer, folder)
     trainer._load_optimizer_and_scheduler(str(folder))
     trainer._load_scaler(str(folder))
-    ranks = {
-        "is_local_process_zero": trainer.is_local_process_zero(),
-        "is_world_process_zero": trainer.is_world_process_zero(),
-    }
-    trainer.state = type(trainer.state)(
-        **json.loads((folder / TRAINER_STATE_NAME).read_text(encoding="utf-8")) | ranks
-    )
+    state = read_json(folder / TRAINER_STATE_NAME) | {"is_local_process_zero": trainer.is_local_process_zero()}
+    trainer.state = type(trainer.state)(**state | {"is_world_process_zero": trainer.is_world_process_zero()})
     trainer._load_callback_state()
     Trainer._load_rng_state(trainer, str(folder))  # without the evaluation, which waits for the run to begin

@@ -1,4 +1,4 @@
-"""Load PPO's models from paths, and make the critic that the user did not give."""
+"""Load PPO's four models, and get them ready: what is fixed stays fixed, and the policy scores what it sampled."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,11 +9,12 @@ from torch import nn
 from transformers import PreTrainedModel, TrainingArguments
 from transformers.integrations import is_deepspeed_zero3_enabled
 
+from trl.models.utils import disable_encoder_input_grads
 from trl.trainer.utils import frozen_copy, get_config_model_id
 
 from ..adapters.stages import load_stage
 from ..common.escaping import warn
-from .batches import backbone, plain_model
+from ..compute.sharing.parts import backbone_of, plain
 
 
 def load_model(model: str | PreTrainedModel | None, args: TrainingArguments, is_scorer: bool = False) -> Any:
@@ -47,7 +48,7 @@ def copy_of(model: PreTrainedModel, args: TrainingArguments) -> Any:
         warn(
             "ZeRO-3's shards cannot be copied, so a model is loaded again. Changes made since loading it are not in that."
         )
-        return load_model(get_config_model_id(model.config), args, hasattr(plain_model(model), "score"))
+        return load_model(get_config_model_id(model.config), args, hasattr(plain(model), "score"))
     result = frozen_copy(model)
     for weight, original in zip(result.parameters(), model.parameters(), strict=True):
         weight.requires_grad_(original.requires_grad)
@@ -63,7 +64,7 @@ class Critic(nn.Module):
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
-        self.model, self.config = backbone(model), model.config
+        self.model, self.config = backbone_of(model), model.config
         embeddings = self.model.get_input_embeddings().weight
         size = model.config.get_text_config().hidden_size
         self.score = nn.Linear(size, 1, bias=False, dtype=embeddings.dtype, device=embeddings.device)
@@ -101,3 +102,31 @@ def default_critic(
                 weight.data = weight.data.clone()
                 weight.requires_grad_(weight.is_floating_point())
         return critic
+
+
+def detached(model: PreTrainedModel, *trained: nn.Module) -> Any:
+    """Return `model`, or a copy of it if it shares a weight that training would change."""
+    if model is None:
+        return None
+    moving = {id(weight) for other in trained for weight in other.parameters() if weight.requires_grad}
+    return frozen_copy(model) if any(id(weight) in moving for weight in model.parameters()) else model.eval()
+
+
+def silence_noise(model: nn.Module) -> None:
+    """Zero the dropout and router noise that modules keep as plain numbers, such as `attention_dropout`."""
+    for module in model.modules():
+        for name, value in list(vars(module).items()):
+            if isinstance(value, float) and any(word in name for word in ("dropout", "layerdrop", "jitter_noise")):
+                setattr(module, name, 0.0)
+
+
+def enable_checkpointing(model: PreTrainedModel, kwargs: dict[str, Any] | None) -> None:
+    model = model if hasattr(model, "supports_gradient_checkpointing") else backbone_of(model)
+    if not getattr(model, "supports_gradient_checkpointing", False):
+        return
+    kwargs = dict(kwargs or {})
+    if kwargs.get("use_reentrant"):  # it gives adapters no gradient unless the inputs need one
+        model.enable_input_require_grads()
+    options = {key: kwargs.pop(key) for key in ("every_n_layers", "offload") if key in kwargs}
+    model.activation_checkpointing_enable(kwargs or None, **options)
+    disable_encoder_input_grads(model, kwargs.get("use_reentrant", False))

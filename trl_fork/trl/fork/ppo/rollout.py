@@ -1,28 +1,55 @@
 """Sample responses, and read the value and reward models. Masks come from the batch, never from the pad id."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import torch
+import transformers
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
-from ..common.isolation import generating
+from ..common.isolation import forked_rng, generating
 from ..compute.passes.inference import inference_of
+from ..compute.sharing.parts import backbone_of, plain
 from ..data.layouts.storage import Data
-from .batches import Batch, backbone, input_names, plain_model, prompt_batch
-from .continuous import sample_continuously
-from .custom_rollout import batch_of
+from .batches import Batch, batch_of, input_names, prompt_batch
 
 
 if TYPE_CHECKING:
     from trl.experimental.ppo.ppo_trainer import PPOTrainer
 
-
 _FIXED = {"max_new_tokens", "max_length", "temperature", "eos_token_id", "stop_strings", "num_return_sequences"}
 
 
+def sample_continuously(policy: PreTrainedModel, prompts: Batch, config: Any, responses: Tensor) -> None:
+    """Write a response to each prompt into `responses`. The policy keeps its precision."""
+    if prompts.extras:
+        raise ValueError(
+            f"`use_transformers_continuous_batching` takes only text, but the batch has {sorted(prompts.extras)}. Turn "
+            "it off."
+        )
+    ids, _ = prompts.unpadded()
+    seed = int(torch.randint(2**31, ()))
+    batching = transformers.ContinuousBatchingConfig(
+        seed=seed, drop_unsupported_processors=False, max_batch_tokens=512
+    )
+    # Left to itself, the cache would take the memory that training needs
+    pages = sum(math.ceil((len(row) + config.max_new_tokens) / batching.page_size) for row in ids)
+    batching.num_blocks = 2 * pages
+    with forked_rng(responses.device):
+        outputs = plain(policy).generate_batch(
+            ids, generation_config=config, continuous_batching_config=batching, progress_bar=False
+        )
+    if len(outputs) < len(ids) or any(output.error for output in outputs.values()):
+        raise RuntimeError(
+            "Continuous batching failed, as logged above. Turn off `use_transformers_continuous_batching`."
+        )
+    for row, output in zip(responses, outputs.values(), strict=True):
+        row[: len(output.generated_tokens)] = torch.tensor(output.generated_tokens)
+
+
 def _generation_config(trainer: "PPOTrainer", greedy: bool) -> GenerationConfig:
-    config = plain_model(trainer.policy_model).config
+    config = plain(trainer.policy_model).config
     # A sampled placeholder would have no image behind it
     placeholders = [getattr(config, f"{kind}_token_id", None) for kind in ("image", "video")]
     args = trainer.args
@@ -71,8 +98,8 @@ def roll_out(
     if not inputs["attention_mask"].any(1).all():
         raise ValueError("A prompt has no tokens, so there is nothing to generate from. Remove the empty rows.")
     inputs = {key: value.to(args.device) if isinstance(value, Tensor) else value for key, value in inputs.items()}
-    prompts = prompt_batch(inputs, plain_model(policy).config)
-    names = input_names(plain_model(policy)) | {"input_ids", "attention_mask"}
+    prompts = prompt_batch(inputs, plain(policy).config)
+    names = input_names(plain(policy)) | {"input_ids", "attention_mask"}
 
     in_step = args.world_size > 1 and (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
     responses = prompts.tokens["input_ids"].new_full((len(prompts), args.response_length), config.pad_token_id)
@@ -93,8 +120,8 @@ def roll_out(
 
 def _token_scores(model: PreTrainedModel, batch: Batch) -> Tensor:
     """The output of `model.score` at the last prompt token and at each response token: `(rows, width + 1)`."""
-    hidden = backbone(model)(**batch.inputs_for(model)).last_hidden_state
-    head = plain_model(model).score
+    hidden = backbone_of(model)(**batch.inputs_for(model)).last_hidden_state
+    head = plain(model).score
     scores = head(hidden[:, -batch.response_width - 1 :].to(next(head.parameters()).device))
     if scores.size(-1) != 1:
         raise ValueError(f"A value or reward model must give one number, not {scores.size(-1)}. Use `num_labels=1`.")

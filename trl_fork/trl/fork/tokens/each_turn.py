@@ -1,26 +1,77 @@
-"""Make a sequence of each answer of a conversation, after the prompt that the model gets for it at inference."""
+"""Keep what a chat template would lose of a conversation, by training each answer after its own prompt."""
 
 import os
-import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
+from datasets import Dataset
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
+from trl.chat_template_utils import get_training_chat_template
+
+from ..common.escaping import warn
 from ..data.example import Example
-from ..data.layouts.turns import CALLS_KEY, REASONING_KEYS, Message, text_of
+from ..data.layouts.storage import Data, may_hold
+from ..data.layouts.turns import CALLS_KEY, END_OF_REASONING, REASONING_KEYS, Message, split_reasoning, text_of
 from .masks import Mask
 from .render import Encoded, Renderer, Tokens
 from .spans import HALF_A_TAG
-from .templates import training_template
 
 
-_END_OF_REASONING = re.compile(r"</think>|<channel\|>")
+_ANSWERS = ("completion", "chosen", "rejected", "messages")
+_THOUGHT: list[Message] = [
+    {"role": "user", "content": "?"},
+    {"role": "assistant", "content": "<think>\nzqzq\n</think>\n\nYes."},
+]
+
+
+def _strips_reasoning(renderer: Renderer) -> bool:
+    try:
+        return "zqzq" not in renderer.render(_THOUGHT)
+    except (TemplateError, ValueError):
+        return False
+
+
+def _has_reasoning(dataset: Data) -> bool:
+    if isinstance(dataset, Dataset):
+        return may_hold(dataset, _ANSWERS, r"<\\?/think>")
+    return any("</think>" in str(row.get(name)) for row in islice(dataset, 1) for name in _ANSWERS)
+
+
+def training_template(processing_class: PreTrainedTokenizerBase | ProcessorMixin) -> str | None:
+    """A template that marks its answers: the model's own, or else the one that trl ships for it, if any."""
+    try:
+        template = get_training_chat_template(processing_class, require_prefix_preservation=False)
+    except (TypeError, ValueError):
+        return None
+    return template or processing_class.chat_template
+
+
+def keeping_reasoning(renderer: Renderer, dataset: Data, name: str, is_saved: bool) -> Renderer:
+    """
+    Return `renderer`, or one with trl's training template if its own would strip the answers' reasoning.
+
+    If that `is_saved` with the model, as a reward model's must be, the train dataset decides for all.
+    """
+    if (is_saved and name != "train") or not _strips_reasoning(renderer) or not _has_reasoning(dataset):
+        return renderer
+    problem = f"The chat template strips the `<think>` blocks that the answers of the {name} dataset have"
+    replaced = replace(renderer, chat_template=training_template(renderer.processing_class))
+    if _strips_reasoning(replaced):
+        warn(f"{problem}, so no reasoning is trained. Give the tokenizer a template that keeps them.")
+        return renderer
+    warn(f"{problem}, so trl's training template for this model is used in its place.")
+    if is_saved:
+        renderer.processing_class.chat_template = replaced.chat_template
+    return replaced
 
 
 def _reasoning(turn: Message) -> str:
-    before, *rest = _END_OF_REASONING.split(text_of(turn))
-    thoughts = [turn.get(key) for key in REASONING_KEYS] + [before.rpartition("<think>")[2] if rest else None]
+    before, _ = split_reasoning(text_of(turn))
+    thoughts = [turn.get(key) for key in REASONING_KEYS] + [before.rpartition("<think>")[2]]
     return next((str(thought).strip() for thought in thoughts if thought), "")
 
 
@@ -63,14 +114,14 @@ class Turns:
         header = self.renderer.header(example.template_kwargs)
         shared = HALF_A_TAG.sub("", os.path.commonprefix([header, spans.text[start:]]))
         answer, unwritten = spans.text[start + len(shared) :], header[len(shared) :]
-        if _END_OF_REASONING.search(unwritten) and reasoning:
+        if END_OF_REASONING.search(unwritten) and reasoning:
             raise ValueError(
                 f"message {len(example.prompt)} has reasoning, but the template's prompt for it rules that out. Turn "
                 'thinking on in `chat_template_kwargs`, such as with {"enable_thinking": true}.'
             )
-        if _END_OF_REASONING.search(unwritten):
-            return _END_OF_REASONING.split(answer, 1)[-1].lstrip()
-        if "<think>" in header and not _END_OF_REASONING.search(header + answer):
+        if END_OF_REASONING.search(unwritten):
+            return END_OF_REASONING.split(answer, 1)[-1].lstrip()
+        if "<think>" in header and not END_OF_REASONING.search(header + answer):
             return f"\n</think>\n\n{answer}"
         return answer.removeprefix("<think>") if "<think>" in unwritten else answer
 

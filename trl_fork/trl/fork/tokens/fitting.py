@@ -1,15 +1,19 @@
-"""What becomes of a row that is long: it is cut, dropped, split or refused."""
+"""How long a row may be, and what becomes of one that is longer: it is cut, dropped, split or refused."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 from datasets import Dataset
+from torch import nn
+from transformers import PreTrainedModel
 
 from ..common.codes import Fault
 from ..common.origins import Origin
-from ..data.files.documents import DOCUMENTS
-from ..data.layouts.storage import Data, map_rows, quietly, rows_of, without
+from ..data.files.records import DOCUMENTS
+from ..data.layouts.storage import Data, column_names, map_rows, quietly, rows_of, tables, without
 from ..data.media.rows import Row
 from ..data.task import Task
 from .collate import needed_length
@@ -18,6 +22,54 @@ from .render import Encoded, Renderer
 
 LENGTHS = "trl_lengths"  # of the sequences that a row's tokens hold, if there are several
 PIECE = "trl_piece"  # the length of the rows into which a text is yet to be split
+
+
+def position_limit(model: PreTrainedModel) -> int | None:
+    """Return the number of positions of a model that looks them up in a table. Rotary positions have no such end."""
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    tables = [
+        module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Embedding) and ("position" in name or name.endswith("wpe")) and "vis" not in name
+    ]
+    return limit if limit and any(table.num_embeddings >= limit for table in tables) else None
+
+
+def _stated_positions(config: Any) -> int | None:
+    """Scaled rotary positions reach `factor` times as far, whether or not `max_position_embeddings` says so."""
+    limit, rope = getattr(config, "max_position_embeddings", None), getattr(config, "rope_parameters", None) or {}
+    return limit and max(limit, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", limit)))
+
+
+def positions_for(model: PreTrainedModel, max_length: int | None) -> int | None:
+    """The length that no row may pass. A `max_length` past the rotary positions is a choice."""
+    if max_length is None:
+        return _stated_positions(model.config.get_text_config())
+    limit = position_limit(model)
+    return limit if limit is not None and limit < max_length else None
+
+
+def longest_length(dataset: Dataset) -> int:
+    lengths = (pc.list_value_length(table["input_ids"]) for table in tables(dataset, ["input_ids"]))
+    return max(pc.max(part).as_py() for part in lengths)
+
+
+def _unpadded(row: Mapping[str, Any]) -> Row:
+    is_real = np.asarray(row["attention_mask"]) != 0
+    names = [name for name in ("input_ids", "labels", "attention_mask") if len(row[name]) == len(is_real)]
+    return {name: np.asarray(row[name])[is_real].tolist() for name in names}
+
+
+def without_padding(dataset: Data) -> Data:
+    """Take out the tokens that `attention_mask` marks as padding, since the collator does not read that column."""
+    if "attention_mask" not in column_names(dataset):
+        return dataset
+    if isinstance(dataset, Dataset):
+        masks = (pc.list_flatten(table["attention_mask"]) for table in tables(dataset, ["attention_mask"]))
+        if all(pc.min(mask).as_py() for mask in masks):
+            return dataset
+    with quietly():
+        return dataset.map(_unpadded)
 
 
 def is_running_text(encoded: Encoded) -> bool:

@@ -1,8 +1,11 @@
 """Decide how each of a trainer's datasets gets to the collator, and do the part that the trainer does not."""
 
+import copy
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from enum import Enum
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from datasets import Dataset, IterableDataset
@@ -15,19 +18,17 @@ from ..common.codes import Fault
 from ..common.findings import Findings
 from ..common.origins import ORIGIN
 from ..data.example import ANSWER_MEDIA_COLUMNS, COLUMNS
+from ..data.layouts.known import USUAL_CHATS
 from ..data.layouts.reader import Reader, Reading, text_field_of
 from ..data.layouts.storage import Data, column_names, is_readable, without
 from ..data.media.rows import CHAT_COLUMNS, MEDIA_COLUMNS, Row, has_media, has_prefix_attention, has_video
 from ..data.media.scanning import NEEDS_VISION_MODEL, first_media_row, refuse_media, undecoded
 from ..data.task import Task
 from ..data.verdicts import sifted, with_origins
+from .each_turn import keeping_reasoning
 from .encoder import Encoder
-from .fitting import LENGTHS, PIECE, Fitting, in_pieces
-from .positions import longest_length, without_padding
-from .prepared import Mode, Prepared
+from .fitting import LENGTHS, PIECE, Fitting, in_pieces, longest_length, without_padding
 from .screen import Rules, Screen
-from .templates import keeping_reasoning
-from .upstream import UpstreamPreparation
 
 
 RulesFor = Callable[[Encoder, Data], Rules | None]
@@ -38,6 +39,70 @@ _PREFIX_ATTENTION = (
 )
 _OWN_SUFFIX = "Use another model, or write a `data_collator` that passes `suffix`."
 _GIVEN_LABELS = {"input_ids", "labels", "completion_mask", "assistant_masks"}
+
+
+@dataclass(frozen=True)
+class UpstreamPreparation:
+    """A call of `_prepare_dataset`: trl's `method`, and the `arguments` that it was to get."""
+
+    method: Callable[..., Data]
+    arguments: dict[str, Any]
+
+    @property
+    def is_formatted(self) -> bool:
+        return self.arguments.get("formatting_func") is not None
+
+    @property
+    def is_packed(self) -> bool:
+        return self.arguments.get("packing", False)
+
+    def _call(self, dataset: Data, settings: dict[str, object], **changes: object) -> Data:
+        """`settings` replace fields of the config. `changes` replace arguments, if this trainer has them."""
+        args = copy.copy(self.arguments["args"])
+        vars(args).update(settings)
+        changes = {name: value for name, value in changes.items() if name in self.arguments}
+        return self.method(**self.arguments | changes | {"dataset": dataset, "args": args})
+
+    def formatted(self, dataset: Data, text_field: str, keeps_others: bool) -> Data:
+        """Write what `formatting_func` makes of each row in place of the row or, if it `keeps_others`, of its conversation."""
+        function = self.arguments["formatting_func"]
+        replaced = {"prompt", "completion", *USUAL_CHATS} if keeps_others else set(column_names(dataset))
+        with global_then_local_main_first():
+            dataset = dataset.map(lambda row: {text_field: function(row)})
+        return without(dataset, *replaced - {text_field})
+
+    def tokenize(self, dataset: Data) -> Data:
+        """Give the rows their tokens or labels, but leave them whole and in their order."""
+        return self._call(dataset, {"max_length": None, "shuffle_dataset": False}, packing=False, formatting_func=None)
+
+    def finish(self, dataset: Data, max_length: int | None) -> Data:
+        """Do what follows tokenizing: pack and shuffle the rows, or pair them for KTO's KL term."""
+        return self._call(dataset, {"max_length": max_length}, formatting_func=None)
+
+
+class Mode(Enum):
+    UNTOUCHED = "the collator gets the rows as they are"
+    TOKENIZED = "the rows are tokenized ahead"
+    BATCHWISE = "the collator encodes the rows, batch by batch"
+
+
+@dataclass
+class Prepared:
+    """
+    Args:
+        source, whole, final:
+            The dataset as it was passed; the same rows with their origins, tokens and verdicts, of which none is dropped
+            yet; and what is trained on.
+    """
+
+    findings: Findings
+    encoder: Encoder
+    source: Data
+    whole: Data
+    final: Data
+    mode: Mode = Mode.UNTOUCHED
+    is_packed: bool = False
+    screen: Screen | None = None
 
 
 @dataclass(frozen=True)

@@ -348,12 +348,8 @@ class Renderer:
 
     def _known_prompt_ids(self, prompt: _Draft, whole: _Draft, ids: list[int]) -> list[int] | None:
         """Read a prompt's ids off a sequence that starts with it. No token reaches across an added one."""
-        if (
-            whole.encoding is None
-            or not prompt.messages
-            or self.beside_media
-            or not whole.text.startswith(prompt.text)
-        ):
+        is_start = bool(prompt.messages) and whole.text.startswith(prompt.text)
+        if whole.encoding is None or not is_start or self.beside_media:
             return None
         last = whole.encoding.char_to_token(len(prompt.text) - 1) or 0
         for place in range(last, max(last - _HEADER_TOKENS, 0), -1):

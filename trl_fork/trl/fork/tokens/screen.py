@@ -14,8 +14,8 @@ from ..common.codes import BAD, Fault
 from ..common.findings import Findings
 from ..common.origins import Origin, cause_of
 from ..data.layouts.storage import Data, map_rows, rows_of, with_columns, without
-from ..data.media.lengths import ImageLengths
 from ..data.media.loading import image_size
+from ..data.media.options import ImageLengths
 from ..data.media.rows import Row
 from ..data.media.scanning import undecoded
 from ..data.task import Task

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from torch.utils._pytree import tree_leaves
+
 from ...common.codes import Fault
 from ...data.example import COLUMNS, Example
 from ...data.layouts.known import CONTEXTS, QUESTIONS, SYSTEMS, is_undesirable
@@ -22,17 +24,9 @@ _MEDIA_COLUMN = re.compile(r"(image|img|picture|photo|video|audio)s?(_?(path|url
 _TAG = re.compile("<(image|video|audio)>")
 
 
-def _texts(value: object) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
-    elif isinstance(value, str) and value.strip():
-        yield value
-
-
 def _real_text(name: str, value: object) -> list[str]:
     """Sentences, or a list of alternatives. An id or a source has a few words, which a name like theirs allows more of."""
-    texts = list(_texts(value))
+    texts = [text for text in tree_leaves(value) if isinstance(text, str) and text.strip()]
     is_metadata = _METADATA.search(name.lower())
     if name.lower() in _INPUTS or (isinstance(value, list) and len(texts) > 1 and not is_metadata):
         return texts

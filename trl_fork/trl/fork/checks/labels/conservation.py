@@ -1,4 +1,4 @@
-"""Whatever a conversation says must be found in its tokens."""
+"""Whatever a conversation says must be found in its tokens, and no text may become a marker of turns."""
 
 import json
 import re
@@ -10,16 +10,20 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from jinja2 import TemplateError
+from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedTokenizerBase
 
-from ...data.layouts.turns import REASONING_KEYS, Message, text_of
+from ...common.codes import Fault
+from ...data.layouts.turns import REASONING_KEYS, Message, split_reasoning, text_of
+from ...tokens.render import Renderer
 
 
 Ids = list[int] | np.ndarray
 
-_END_OF_REASONING = re.compile(r"</think>|<channel\|>|\[/THINK\]")
 # What templates take as an instruction to them, or write again in their own way
 _MARKUP = re.compile(r"</?think>|<\|channel>(?:thought)?|<channel\|>|\[/?THINK\]|/(?:no_?)?think\b|\n")
+_CHAT: list[Message] = [{"role": role, "content": "?"} for role in ("user", "assistant", "user", "assistant")]
 
 
 @dataclass
@@ -28,21 +32,6 @@ class Piece:
 
     kind: str
     text: str
-
-
-def split_reasoning(text: str) -> tuple[str, str]:
-    """Return the reasoning that a text starts with, and the rest."""
-    match = _END_OF_REASONING.search(text)
-    return (text[: match.start()], text[match.end() :]) if match else ("", text)
-
-
-def _values(value: object) -> Iterator[str]:
-    """Yield the texts and integers in a nested value. Templates spell other types in their own ways."""
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _values(item)
-    elif isinstance(value, str | int) and not isinstance(value, bool):
-        yield str(value)
 
 
 def pieces_of_turn(turn: Message) -> list[Piece]:
@@ -59,7 +48,8 @@ def pieces_of_turn(turn: Message) -> list[Piece]:
         arguments = function.get("arguments")
         with suppress(ValueError):
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        pieces += [Piece("tool call", value) for value in _values([function.get("name"), arguments])]
+        values = tree_leaves([function.get("name"), arguments])  # templates spell the other types in their own ways
+        pieces += [Piece("tool call", str(value)) for value in values if isinstance(value, str) or type(value) is int]
     return [piece for piece in pieces if piece.text.strip()]
 
 
@@ -103,3 +93,25 @@ class TokenText:
         if text.strip() in self.text:
             return None
         return next((line.strip() for line in _MARKUP.split(text) if not self._has(line)), None)
+
+
+def turn_markers(renderer: Renderer) -> list[str]:
+    with suppress(TemplateError, ValueError):
+        text = renderer.render(_CHAT)
+        added = renderer.tokenizer.added_tokens_decoder.items()
+        special = [token.content for number, token in added if token.special and number not in renderer.media_ids]
+        return [token for token in special if token in text and "think" not in token.lower()]
+    return []
+
+
+def markers_in(messages: list[Message], markers: list[str], renderer: Renderer) -> Iterator[Fault]:
+    if getattr(renderer.tokenizer, "sanitize_control_tokens", False):
+        return
+    for index, message in enumerate(messages):
+        text = text_of(message)
+        if message["role"] == "assistant":  # one at its end is `duplicate_special_token`
+            text = text.rstrip().removesuffix(renderer.tokenizer.eos_token or "")
+        for marker in (marker for marker in markers if marker in text):
+            remedy = "Remove it or, if it is meant as text, set the tokenizer's `sanitize_control_tokens`."
+            yield Fault("marker_in_text", f"message {index} has {marker}. {remedy}", text)
+            return

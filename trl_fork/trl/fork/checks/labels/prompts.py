@@ -12,11 +12,10 @@ from ...data.media.rows import Row
 from ...data.media.scanning import undecoded
 from ...tokens.encoder import Encoder
 from ...tokens.render import Encoded, Renderer
-from .markers import markers_in, turn_markers
+from .conservation import markers_in, turn_markers
 from .media_rules import media_faults
-from .rendering import Sample, pieces_of
-from .report import LabelReport, percentiles
-from .sources import RowSelection
+from .report import LabelReport, Sample, percentiles, pieces_of
+from .scan import RowSelection
 
 
 class PromptRules:

@@ -9,17 +9,16 @@ import numpy as np
 from ...common.codes import Fault
 from ...data.example import Example
 from ...data.layouts.storage import Data, is_readable
-from ...data.layouts.turns import is_masked, text_of
+from ...data.layouts.turns import is_masked, split_reasoning, text_of
 from ...data.media.rows import Row
 from ...data.media.scanning import undecoded
 from ...tokens.encoder import Encoder
 from ...tokens.fitting import Fitting
 from ...tokens.render import Encoded
 from .collation import Sequence, sequence_of
-from .conservation import TokenText, split_reasoning
-from .subject import Subject
+from .conservation import TokenText
 from .text_rules import TextRules
-from .token_rules import TokenRules
+from .token_rules import Subject, TokenRules
 
 
 _EDGE = 20  # the characters by which an answer's start and its end are known
@@ -72,13 +71,10 @@ class RowRules:
         for sequence, answer in zip(sequences, [*answers, "", ""], strict=False):
             text = TokenText(sequence.ids.clip(0), self.encoder.renderer.tokenizer)
             is_short = len(sequence.ids) < len(row.get("input_ids", ())) and self.subject.max_length is None
-            is_cut = (
-                is_short
-                or len(sequence.ids) == self.subject.max_length
-                or bool(answer and text.missing(answer[-_EDGE:]))
-            )
+            is_full = len(sequence.ids) == self.subject.max_length
+            is_cut = is_short or is_full or bool(answer and text.missing(answer[-_EDGE:]))
             yield from self.token_rules(row, sequence, is_cut)
-            if answer and len(sequence.ids) != self.subject.max_length and text.missing(answer[:_EDGE]):
+            if answer and not is_full and text.missing(answer[:_EDGE]):
                 yield Fault("content_lost", "its answer is not among its tokens. Check the collator.", answer)
         if example is not None and example.media and self.subject.media_ids:
             if not (sequences[0].has_pixels and np.isin(sequences[0].ids, self.subject.media_ids).any()):

@@ -1,28 +1,108 @@
 """Run a dataset through the collator, and add up the report."""
 
+import os
+import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from itertools import chain, islice, pairwise
 from typing import Any, TypeVar
 
+import numpy as np
+import torch
+from datasets import Dataset
 from tqdm.auto import tqdm
 from transformers import TrainingArguments
 
 from ...common.codes import BAD
 from ...common.findings import Findings
 from ...common.origins import ORIGIN, Origin
-from ...data.media.scanning import undecoded
+from ...data.layouts.storage import Data, rows_of
+from ...data.media.rows import MEDIA_COLUMNS, Row
+from ...data.media.scanning import first_media_row, undecoded
 from ...data.verdicts import is_dropped, report
-from ...tokens.prepared import Mode, Prepared
+from ...tokens.pipeline import Mode, Prepared
 from .collation import Collator, Sequence
-from .rendering import Sample, pieces_of
-from .report import LabelReport, percentiles
+from .report import LabelReport, Sample, percentiles, pieces_of
 from .rules import RowRules
-from .savings import SAMPLE, Sequences, sharing_notes
-from .sources import RowSelection, is_stream, read
 
 
+STREAM_ROWS = 10_000
+IMAGE_ROWS = 200
+_CHUNK = 256
+SAMPLE = 512  # rows
+Sequences = list[list[int]]  # those of one row
 Item = TypeVar("Item")
+
+
+def is_stream(dataset: Data) -> bool:
+    return isinstance(dataset, torch.utils.data.IterableDataset)
+
+
+def read(dataset: Data, indices: np.ndarray | None = None) -> Iterator[Row]:
+    if is_stream(dataset):
+        yield from dataset
+        return
+    indices = np.arange(len(dataset)) if indices is None else indices
+    size = _CHUNK if isinstance(dataset, Dataset) and not set(MEDIA_COLUMNS) & set(dataset.column_names) else 4
+    for start in range(0, len(indices), size):
+        chunk = indices[start : start + size].tolist()
+        if not isinstance(dataset, Dataset):
+            yield from (dataset[index] for index in chunk)
+            continue
+        columns = dataset[slice(chunk[0], chunk[-1] + 1) if (np.diff(chunk) == 1).all() else chunk]
+        yield from rows_of(columns)
+
+
+class RowSelection:
+    """The rows of one report with their places, in the user's order, and notes on what it covers."""
+
+    def __init__(self, dataset: Data, max_rows: int | None) -> None:
+        self.dataset, self.partial = dataset, False
+        self.notes: list[str] = []
+        self.indices = None
+        if is_stream(dataset):
+            self.total = max_rows or STREAM_ROWS
+            return
+        size = len(dataset)
+        self.total = min(size, max_rows or (size if first_media_row(dataset) is None else IMAGE_ROWS))
+        self.indices = np.linspace(0, size - 1, self.total).round().astype(int)
+        if self.total < size:
+            self._note_partial(f"the figures are of a sample of {self.total:,} of the {size:,} rows, evenly spaced.")
+
+    def _note_partial(self, text: str) -> None:
+        self.partial = True
+        self.notes.append(f"Partial scan: {text} Set `check_labels_max_rows` to read more.")
+
+    def __iter__(self) -> Iterator[tuple[int, Row]]:
+        rows = read(self.dataset, self.indices)
+        yield from zip(range(self.total) if self.indices is None else self.indices.tolist(), rows, strict=False)
+        if self.indices is None and any(True for _ in islice(rows, 1)):
+            self._note_partial(f"only the first {self.total:,} rows of the stream were read.")
+
+
+def _shared(rows: list[Sequences], step_size: int) -> float:
+    """The share of the positions that a sequence has in common with an earlier one of its step."""
+    shared = 0
+    for start in range(0, len(rows), step_size):
+        sequences = sorted(chain.from_iterable(rows[start : start + step_size]))
+        shared += sum(len(os.path.commonprefix(pair)) for pair in pairwise(sequences))
+    return shared / max(sum(map(len, chain.from_iterable(rows))), 1)
+
+
+def sharing_notes(rows: list[Sequences], args: TrainingArguments) -> list[str]:
+    if not hasattr(args, "max_tokens_per_pass") or args.prefix_sharing or args.max_tokens_per_pass:
+        return []
+    step_size = args.per_device_train_batch_size * args.gradient_accumulation_steps
+    shuffled = _shared(random.Random(0).sample(rows, len(rows)), step_size)
+    grouped = _shared(sorted(rows), step_size)
+    if grouped <= 1 / 3:
+        return []
+    groups = grouped > shuffled + 0.1 or shuffled <= 1 / 3
+    flags = "--max_tokens_per_pass auto" + (" --group_by_prefix" if groups else "")
+    share = grouped if groups else shuffled
+    return [
+        f"In {len(rows):,} of the rows, {share:.0%} of a step's positions repeat a prefix. {flags} computes each once."
+    ]
 
 
 def batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:

@@ -5,14 +5,13 @@ from itertools import compress
 
 from ...common.codes import Fault
 from ...data.example import Content, Example
-from ...data.layouts.turns import ROLES, Message, has_calls, is_masked, last_turn_of, mark_of, text_of
+from ...data.layouts.turns import ROLES, Message, has_calls, is_masked, last_turn_of, mark_of, split_reasoning, text_of
 from ...data.media.rows import Row
 from ...data.task import Task
 from ...tokens.encoder import Encoder
 from ...tokens.render import Encoded
 from .column_rules import mistaken_rows, unread_columns
-from .conservation import TokenText, pieces_of_turn, split_reasoning, tool_names
-from .markers import markers_in, turn_markers
+from .conservation import TokenText, markers_in, pieces_of_turn, tool_names, turn_markers
 from .media_rules import media_faults
 
 
@@ -110,11 +109,8 @@ class TextRules:
             yield Fault(
                 "context_differs", f"its prompt ends in {lost} at inference, but not before its answer. {remedy}"
             )
-        if (
-            self.task is Task.KTO
-            and example.is_chat
-            and any(turn["role"] != "assistant" for turn in example.answers[0])
-        ):
+        is_kto_chat = self.task is Task.KTO and example.is_chat
+        if is_kto_chat and any(turn["role"] != "assistant" for turn in example.answers[0]):
             yield Fault("others_trained", "KTO scores all of an answer. Move all but its last turn to the prompt.")
         yield from media_faults(encoded, renderer)
 

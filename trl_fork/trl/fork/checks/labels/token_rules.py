@@ -1,20 +1,23 @@
 """Faults that show in a row's tokens and labels."""
 
 from collections.abc import Iterator, Sized
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
 
 from ...common.codes import Fault
+from ...common.isolation import stop_token_ids
 from ...data.layouts.turns import is_masked
 from ...data.media.rows import Row
 from ...data.task import Task
+from ...tokens.render import ProcessingClass, Renderer
 from .collation import Sequence
-from .rendering import folded, pieces_of
-from .subject import Subject
+from .report import folded, pieces_of
 
 
+_MEDIA_ATTRIBUTES = [f"{kind}_token_{name}" for kind in ("image", "video", "audio") for name in ("id", "index")]
 _EXCERPT = 12  # tokens on each side
 _TAIL = 8  # how many tokens a template may put after the stop token
 _STOP_REMEDIES = {
@@ -23,6 +26,38 @@ _STOP_REMEDIES = {
     "pairs": "give the tokenizer a chat template that ends a turn with one, such as that of "
     "`trl.get_training_chat_template(tokenizer)`.",
 }
+
+
+@dataclass(frozen=True)
+class Subject:
+    """
+    Args:
+        stop_ids, media_ids (`list[int]`):
+            The tokens that end generation, and those that stand for media.
+        completion_only_loss (`bool`, *optional*), masks_prompt (`bool`):
+            SFT's option, and whether the user has asked in any way for a loss on answers alone.
+    """
+
+    task: Task
+    vocab_size: int
+    stop_ids: list[int]
+    media_ids: list[int]
+    max_length: int | None = None
+    keeps_end: bool = False
+    completion_only_loss: bool | None = None
+    masks_prompt: bool = False
+
+    @classmethod
+    def of(cls, task: Task, model: PreTrainedModel, processor: ProcessingClass, args: TrainingArguments) -> Self:
+        tokenizer = Renderer(processor).tokenizer
+        stop_ids = [tokenizer.eos_token_id] if task is Task.REWARD else stop_token_ids(model, tokenizer)
+        media = {getattr(owner, name, None) for owner in (model.config, processor) for name in _MEDIA_ATTRIBUTES}
+        media_ids = sorted(token for token in media if isinstance(token, int))
+        keeps_end = getattr(args, "truncation_mode", None) == "keep_end"
+        only = args.completion_only_loss if task is Task.SFT else None
+        masks_prompt = task is Task.SFT and bool(only or args.assistant_only_loss)
+        size = model.config.get_text_config().vocab_size
+        return cls(task, size, stop_ids, media_ids, args.max_length, keeps_end, only, masks_prompt)
 
 
 def _goes_on(row: Row) -> bool:
@@ -92,23 +127,14 @@ class TokenRules:
         if len(wrong := positions[trained != ids[positions]]):
             is_shifted = (labels[wrong] == np.append(ids, -1)[wrong + 1]).mean() >= 0.5
             cause = "the labels are already shifted by one" if is_shifted else "some labels differ from their tokens"
-            yield _Found(
-                "labels_misaligned",
-                f"{cause}. The model shifts them itself: make each label its own token's id, or -100.",
-                wrong[0],
-            )
+            remedy = "The model shifts them itself: make each label its own token's id, or -100."
+            yield _Found("labels_misaligned", f"{cause}. {remedy}", wrong[0])
             return
-        if (
-            self.media
-            and self.subject.task is not Task.REWARD
-            and len(media := positions[np.isin(trained, self.media)])
-        ):
-            yield _Found(
-                "media_tokens_trained",
-                f"{len(media):,} of {len(trained):,} labels are placeholders. Use the default collator, or set "
-                "those labels to -100 in yours.",
-                media[0],
-            )
+        media = positions[np.isin(trained, self.media)] if self.media else positions[:0]
+        if len(media) and self.subject.task is not Task.REWARD:
+            remedy = "Use the default collator, or set those labels to -100 in yours."
+            cause = f"{len(media):,} of {len(trained):,} labels are placeholders. {remedy}"
+            yield _Found("media_tokens_trained", cause, media[0])
         padding = list(self._padding(sequence, tokens))
         yield from padding
         if self.subject.task is Task.SFT:
@@ -127,12 +153,9 @@ class TokenRules:
         for position in np.flatnonzero(bad_label | ((ids >= self.vocab_size) & ~np.isin(ids, self.media)))[:1]:
             value = labels[position] if bad_label[position] else ids[position]
             remedy = "After adding tokens, call `model.resize_token_embeddings(len(tokenizer))`."
-            yield _Found(
-                "label_out_of_range",
-                f"the id {value} is outside the model's {self.vocab_size:,} tokens. "
-                + ("Only -100 marks a label as ignored." if value < 0 else remedy),
-                position,
-            )
+            remedy = "Only -100 marks a label as ignored." if value < 0 else remedy
+            cause = f"the id {value} is outside the model's {self.vocab_size:,} tokens. {remedy}"
+            yield _Found("label_out_of_range", cause, position)
 
     def _padding(self, sequence: Sequence, tokens: list[int]) -> Iterator[_Found]:
         if sequence.trained_padding:
@@ -144,12 +167,9 @@ class TokenRules:
         at_end = tokens[-1] == self.pad and labels[-run:].tolist() == [self.pad] * run
         at_start = tokens[0] == self.pad and labels[1 : run + 1].tolist() == [self.pad] * run
         if at_end or at_start:
-            yield _Found(
-                "padding_trained",
-                "the tokens were padded beforehand, and the padding has labels. Tokenize without padding: the collator "
-                "pads each batch.",
-                0 if at_start else -1,
-            )
+            remedy = "Tokenize without padding: the collator pads each batch."
+            cause = f"the tokens were padded beforehand, and the padding has labels. {remedy}"
+            yield _Found("padding_trained", cause, 0 if at_start else -1)
 
     def _prompt(self, row: Row, sequence: Sequence, count: int) -> Iterator[_Found]:
         labels, limit = sequence.labels, len(sequence.labels)
@@ -167,11 +187,8 @@ class TokenRules:
                 }[name]
                 # A collator may restore a masked EOS on purpose
                 if not np.isin(labels[leaked], self.stops).all():
-                    yield _Found(
-                        "prompt_trained",
-                        f"{len(leaked):,} tokens that `{name}` masks are trained. {remedy}",
-                        leaked[0],
-                    )
+                    cause = f"{len(leaked):,} tokens that `{name}` masks are trained. {remedy}"
+                    yield _Found("prompt_trained", cause, leaked[0])
                     return
         if self.subject.masks_prompt and count == limit - 1 and masks.keys() <= {"labels"}:
             is_meant = not all(row.get(name, True) for name in ("prompt", "messages"))  # as plain text in a mixture
@@ -185,11 +202,8 @@ class TokenRules:
 
     def _duplicates(self, tokens: list[int], targets: list[int], check_eos: bool) -> Iterator[_Found]:
         if tokens[:2] == [self.bos, self.bos]:
-            yield _Found(
-                "duplicate_special_token",
-                "the row starts with BOS twice. Remove one from the text, or from the chat template.",
-                0,
-            )
+            cause = "the row starts with BOS twice. Remove one from the text, or from the chat template."
+            yield _Found("duplicate_special_token", cause, 0)
             return
         tail = [token for token in targets[-_TAIL:] if not self._is_blank(token)]
         if check_eos and len(tail) > 1 and tail[-1] == tail[-2] and tail[-1] in self.stops:

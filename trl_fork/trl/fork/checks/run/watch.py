@@ -11,7 +11,7 @@ from ...common.codes import Fault
 from ...common.escaping import warn
 from ...common.findings import Findings
 from .harm import RolloutHistory, falling_answers, worse_than_best
-from .weights import LEAST_MOVED, WeightSample
+from .setup import LEAST_MOVED, WeightSample
 
 
 STEPS = 20

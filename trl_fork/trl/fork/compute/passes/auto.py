@@ -18,8 +18,7 @@ from ...common.isolation import forked_rng
 from ...data.media.options import vision_tower
 from ..sharing.parts import plain
 from ..sharing.planning import PIXELS
-from .budget import Budget, is_out_of_memory
-from .cutting import Cutter, Pass
+from .cutting import Budget, Cutter, Pass, is_out_of_memory
 from .measuring import PROBE_LENGTHS, Costs, Use, free_memory, memory_use, optimizer_bytes
 from .running import Passes, Round, RowTooLong
 

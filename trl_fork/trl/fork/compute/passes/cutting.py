@@ -1,4 +1,4 @@
-"""Cut sequences into passes, each of which computes a limited number of tokens."""
+"""How many tokens a pass may have, and how sequences are cut into such passes."""
 
 from bisect import bisect
 from collections.abc import Mapping
@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
+from accelerate.utils.memory import should_reduce_batch_size
 from torch import nn
 
 from ..sharing.host import original
@@ -16,8 +18,51 @@ from ..sharing.planning import Sequence, packable
 from ..sharing.support import sharing_of
 
 
+_BEFORE_MEASURING = 2048  # tokens
 # A head reads the last hidden states in the padded shape. This many of them for a token are about what a layer keeps.
 _MOST_PADDING = 32
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # accelerate takes this for a lack of memory too, but a shape that cuDNN lacks is as likely
+    is_refusal = "CUDNN_STATUS_NOT_SUPPORTED" in str(error)
+    is_reported = isinstance(error, Exception) and should_reduce_batch_size(error) and not is_refusal
+    return is_reported or isinstance(error, torch.OutOfMemoryError)
+
+
+@dataclass
+class Budget:
+    """
+    Each limit is a number of tokens, or `None` for no limit.
+
+    Args:
+        training:
+            Of a pass with gradients. A longer row runs alone, with activation checkpointing.
+        checkpointed:
+            Of a pass with gradients and activation checkpointing. Only a measured budget has it, and then decides for
+            itself which passes are checkpointed.
+        scoring:
+            Of a pass without gradients.
+        cached:
+            Of the prompts and new tokens that generation holds at once.
+    """
+
+    training: int | None = None
+    checkpointed: int | None = None
+    scoring: int | None = None
+    cached: int | None = None
+
+    @classmethod
+    def of(cls, max_tokens_per_pass: int | str | None) -> "Budget":
+        if isinstance(max_tokens_per_pass, str):
+            return cls(scoring=_BEFORE_MEASURING)
+        return cls(training=max_tokens_per_pass, scoring=max_tokens_per_pass)
+
+    def lower_training(self, failed_size: int, was_checkpointed: bool) -> None:
+        half = max(failed_size // 2, 1)
+        self.training = min(self.training or half, half)
+        if was_checkpointed and self.checkpointed is not None:
+            self.checkpointed = half
 
 
 @dataclass

@@ -17,12 +17,12 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel,
 from trl.trainer.utils import pad
 
 from ...common.escaping import warn
-from ...common.isolation import swapped
+from ...common.isolation import RandomState, swapped
 from ..keeping import Kept
 from ..sharing.decoding import shared_generation
 from ..sharing.parts import plain
-from .budget import Budget, is_out_of_memory
 from .calls import Call, CallRows, CannotSplit
+from .cutting import Budget, is_out_of_memory
 from .processes import is_sharded
 
 
@@ -44,22 +44,6 @@ def _draws_of_whole_batch(rows: list[int], size: int, device: torch.device) -> L
 
     index = torch.tensor(rows, device=device)
     return LogitsProcessorList([lambda ids, scores: scores.as_subclass(Scores)])
-
-
-class _RandomState:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.state = torch.get_rng_state() if device.type == "cpu" else self._module.get_rng_state(device)
-
-    @property
-    def _module(self) -> Any:
-        return torch.get_device_module(self.device)
-
-    def restore(self) -> None:
-        if self.device.type == "cpu":
-            torch.set_rng_state(self.state)
-        else:
-            self._module.set_rng_state(self.state, self.device)
 
 
 def _rows_of(inputs: dict[str, Any], model: nn.Module) -> CallRows | None:
@@ -205,7 +189,7 @@ class Inference:
 
         Each part starts from the same random state, and the one that runs longest leaves its state behind.
         """
-        start = end = _RandomState(device)
+        start = end = RandomState(device)
         sequences: dict[int, Tensor] = {}
         width = 0
         for part in parts:
@@ -214,7 +198,7 @@ class Inference:
             output = run(**rows.batch(part or [0], device), logits_processor=draws)
             sequences |= dict(zip(part, output, strict=False))
             if part and output.size(1) > width:
-                width, end = output.size(1), _RandomState(device)
+                width, end = output.size(1), RandomState(device)
         end.restore()
         pad_id = config.pad_token_id or 0
         return torch.stack([F.pad(ids, (0, width - len(ids)), value=pad_id) for _, ids in sorted(sequences.items())])
@@ -232,7 +216,7 @@ class Inference:
             config.do_sample and (config.num_beams or 1) > 1
         )
         can_join = is_one_each and not config.return_dict_in_generate
-        start = _RandomState(ids.device)
+        start = RandomState(ids.device)
         while True:
             has_limit = self.budget.scoring is not None or self.budget.cached is not None
             rows = _rows_of(inputs, model) if has_limit and can_join else None

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer
 
 from ...common.isolation import swapped
-from .budget import is_out_of_memory
+from .cutting import is_out_of_memory
 
 
 T = TypeVar("T")

@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
@@ -11,14 +11,14 @@ import torch
 from accelerate.utils import gather_object
 from accelerate.utils.memory import clear_device_cache
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from ...common.escaping import warn
+from ...common.isolation import all_swapped
 from ..keeping import Kept
-from .budget import is_out_of_memory
-from .cutting import Cutter, Pass
+from .cutting import Cutter, Pass, is_out_of_memory
 from .inference import Inference
 from .processes import FailedElsewhere, Processes
-from .switches import Switches
 
 
 P = TypeVar("P")
@@ -27,6 +27,33 @@ T = TypeVar("T")
 _RECOMPUTING = 1.5  # what a checkpointed token costs, against one that is not
 # In tokens: what a pass costs beyond its own, and what it costs to compute the loss of one more micro-batch in it
 _PASS_ON_CPU, _PASS_ON_DEVICE, _LOSS = 64, 2048, 16
+
+
+class Switches:
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.modules = list(model.modules())
+        is_supported = any(getattr(type(module), "supports_gradient_checkpointing", False) for module in self.modules)
+        self.layers = [module for module in self.modules if is_supported and hasattr(module, "gradient_checkpointing")]
+        self.adapters = [module for module in self.modules if hasattr(module, "_disable_adapters")]
+
+    def train(self) -> None:
+        if not all(module.training for module in self.modules):
+            self.model.train()
+
+    def checkpointing(self, is_on: bool | None) -> AbstractContextManager[None]:
+        """Turn activation checkpointing on or off in every layer. `None` leaves the model as it is."""
+        if is_on is None:
+            return nullcontext()
+        own = (layer._gradient_checkpointing_func for layer in self.layers if layer.gradient_checkpointing)
+        function = next(own, partial(checkpoint, use_reentrant=False))
+        return all_swapped(self.layers, gradient_checkpointing=is_on, _gradient_checkpointing_func=function)
+
+    def using_lora(self, name: str | None) -> AbstractContextManager[None]:
+        """Use another LoRA, or none, without gradients."""
+        if name is None:
+            return all_swapped(self.adapters, _disable_adapters=True)
+        return all_swapped(self.adapters, _active_adapter=[name])
 
 
 @dataclass

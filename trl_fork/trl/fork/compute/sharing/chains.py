@@ -1,5 +1,6 @@
 """A layout as the layers want it. Its lengths are Python numbers, so that no layer waits for the device."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -9,13 +10,51 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .compiled import handle_of
-from .kernels import Group, Heads, attend
+from .kernels import Group, Heads, Options, attend
 from .layout import Layout
 
 
+_CHAINS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 ARGUMENT = "shared_prefixes"  # the keyword under which the layers get it
 _MOST_COPIES = 4  # of keys that are gathered at once, for each token that a pass has room for
+
+
+def handle_of(chains: object) -> Tensor:
+    _CHAINS[id(chains)] = chains
+    return torch.tensor(id(chains))
+
+
+@torch.library.custom_op("trl::attend_chains", mutates_args=())
+def attend_chains(query: Tensor, key: Tensor, value: Tensor, handle: Tensor, scale: float, window: int) -> Tensor:
+    heads = Heads(query, key, value, Options(scale, window or None))
+    return _CHAINS[int(handle)].attend(None, heads).contiguous()
+
+
+@torch.library.custom_op("trl::attend_chains_backward", mutates_args=())
+def _gradients(
+    gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, handle: Tensor, scale: float, window: int
+) -> list[Tensor]:
+    inputs, start = [item.detach().requires_grad_() for item in (query, key, value)], 0
+    # torch runs an operator with autograd turned off
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False), torch.enable_grad():
+        for group in _CHAINS[int(handle)].groups:
+            own = slice(start, start := start + sum(group.query_lengths))
+            attend(group, Options(scale, window or None), inputs[0][own], *inputs[1:]).backward(gradient[own])
+    return [item.grad.contiguous() for item in inputs if item.grad is not None]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.options = inputs[4:]
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    return *_gradients(gradient, *ctx.saved_tensors, *ctx.options), None, None, None
+
+
+attend_chains.register_fake(lambda query, key, value, *_: query.new_empty(*query.shape[:2], value.size(2)))
+attend_chains.register_autograd(_backward, setup_context=_save)
+_gradients.register_fake(lambda gradient, *inputs: [item.new_empty(item.shape) for item in inputs[:3]])
 
 
 def _blocks(is_two_way: np.ndarray, device: torch.device) -> Tensor | None:

@@ -1,8 +1,9 @@
-"""Let a tensor on a device keep its original on the host, so that planning need not wait for a copy."""
+"""Keep what the host knows of a batch beside its tensors, so that nothing waits for the device."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor
@@ -25,3 +26,37 @@ def original(value: Any) -> Any:
         return value
     source, version = vars(value)["_original"]
     return source if version == value._version else value
+
+
+class Distinct(NamedTuple):
+    """
+    Args:
+        where:
+            The rows and the columns of the scored positions that differ in their packed place or in their label.
+        copies:
+            For every position of the batch, flattened, the number of its original in `where`. It is 0 if not scored.
+    """
+
+    where: tuple[Tensor, ...]
+    copies: Tensor
+
+
+@torch.compiler.disable
+def distinct_positions(hidden_states: Tensor, labels: Tensor, device: torch.device) -> Distinct | None:
+    """Work them out on the host, so that the device need not be waited for. `None` if the batch was not packed."""
+    places = vars(hidden_states).get("packed_places")
+    if places is None:
+        return None
+    targets = original(labels)[:, 1:].cpu().numpy()
+    rows, columns = (targets != -100).nonzero()
+    if not len(rows):
+        return None
+    kinds = places[rows, columns] * 2**32 + targets[rows, columns]
+    _, first, kind_of = np.unique(kinds, return_index=True, return_inverse=True)
+    numbers = np.zeros_like(targets)
+    numbers[rows, columns] = kind_of
+    *where, copies = (
+        torch.from_numpy(array).to(device, non_blocking=True)
+        for array in (rows[first], columns[first], numbers.ravel())
+    )
+    return Distinct(tuple(where), copies)

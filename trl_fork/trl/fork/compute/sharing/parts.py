@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from .recurrence import is_mixer
+from .attention import is_mixer
 
 
 _WRAPPED = ("_orig_mod", "module", "_fsdp_wrapped_module")  # by `torch.compile`, by DDP or DeepSpeed, and by FSDP1

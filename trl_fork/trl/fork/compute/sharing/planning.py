@@ -212,6 +212,3 @@ class Packer:
         if self.config.model_type in TWO_WAY_MODELS and "token_type_ids" in tokens:
             is_two_way = tokens["token_type_ids"][0] == 1
         return Plan(tokens, media, layout, places, is_two_way)
-
-    def plan_batch(self, batch: Mapping[str, Any]) -> Plan:
-        return self.plan(packable(batch))

@@ -9,11 +9,10 @@ from accelerate.utils import is_peft_model
 from torch import nn
 from transformers import Trainer
 
-from .attention import UnsupportedAttention, refusing, route_attention
+from .attention import UnsupportedAttention, refusing, route_attention, route_recurrence
 from .media import MEDIA_MODELS
 from .packing import PrefixSharing
 from .parts import attention_modules, backbone_of, decoder, mixers, plain
-from .recurrence import route_recurrence
 
 
 def _check_layers(model: Any) -> None:

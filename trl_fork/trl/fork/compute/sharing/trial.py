@@ -4,15 +4,14 @@ Try a model out on a packed row, when it is first called, and so on the device a
 A difference counts if it is well above the noise of that precision, which is measured in the same trial.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...common.isolation import restored_modes
+from ...common.isolation import all_swapped, restored_modes
 from .attention import UnsupportedAttention
 from .chains import ARGUMENT
 from .kernels import Group, Heads, Options, attend
@@ -37,20 +36,6 @@ def _check_windows(model: Any, calls: dict[nn.Module, Heads]) -> None:
     for module, layer_type in zip(modules, layer_types, strict=False):
         if (calls[module].options.window or None) != ((window or None) if layer_type == "sliding_attention" else None):
             raise UnsupportedAttention("it applies its sliding window through a mask alone")
-
-
-@contextmanager
-def _short_windows(model: Any) -> Iterator[None]:
-    """Make any sliding window shorter than the trial's sequences."""
-    owners = [model.config.get_text_config(), *decoder(model).modules()]
-    sizes = [(owner, owner.sliding_window) for owner in owners if getattr(owner, "sliding_window", None)]
-    try:
-        for owner, _ in sizes:
-            owner.sliding_window = _WINDOW
-        yield
-    finally:
-        for owner, size in sizes:
-            owner.sliding_window = size
 
 
 def _check(what: str, difference: Tensor, noise: Tensor) -> None:
@@ -80,7 +65,9 @@ def compare_on_pair(model: Any, device: torch.device, run: Callable[[dict[str, A
     ids = (torch.arange(24, device=device).view(2, 12) * 7 + 5) % min(model.config.get_text_config().vocab_size, 97)
     ids[1, :SHARED] = ids[0, :SHARED]
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
-    with torch.no_grad(), restored_modes(model), _short_windows(model):
+    owners = [model.config.get_text_config(), *decoder(model).modules()]
+    windowed = [owner for owner in owners if getattr(owner, "sliding_window", None)]  # the pair is to be longer
+    with torch.no_grad(), restored_modes(model), all_swapped(windowed, sliding_window=_WINDOW):
         for module in model.modules():  # in eval mode, bitsandbytes may repack its weights for good, with no gradient
             module.training = type(module).__module__.startswith("bitsandbytes")
         expected = model(**inputs).last_hidden_state[:, SHARED:].float()

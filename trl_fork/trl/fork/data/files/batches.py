@@ -15,8 +15,7 @@ from ..layouts.storage import portable
 from ..media.rows import IMAGE_FORMATS, MEDIA_COLUMNS, Row
 from ..verdicts import origin_array
 from .columns import Columns
-from .documents import DOCUMENTS, read_document, read_image
-from .records import read_json, read_parquet
+from .records import DOCUMENTS, read_document, read_image, read_json, read_parquet
 from .schema import depth_of
 from .sheets import read_workbook
 from .source import MAX_COLUMNS, MAX_DEPTH, DataFile, Record, format_of

@@ -11,8 +11,13 @@ from trl.scripts.utils import DatasetConfig
 from ...common.escaping import warn
 from ..media.rows import IMAGE_FORMATS
 from .batches import READERS
-from .documents import DOCUMENTS
+from .records import DOCUMENTS
 from .source import format_of
+
+
+_KINDS = (
+    dict.fromkeys(READERS, "rows") | dict.fromkeys(DOCUMENTS, "documents") | dict.fromkeys(IMAGE_FORMATS, "images")
+)
 
 
 def _splits(entry: DatasetConfig) -> DataFilesDict:
@@ -24,19 +29,6 @@ def _splits(entry: DatasetConfig) -> DataFilesDict:
     base = str((folder / (entry.data_dir or "")).absolute())
     patterns = get_data_patterns(base) if entry.data_files is None else sanitize_patterns(entry.data_files)
     return DataFilesDict.from_patterns(patterns, base)
-
-
-def _kind(path: Path) -> str | None:
-    name = format_of(path)
-    return (
-        "images"
-        if name in IMAGE_FORMATS
-        else "documents"
-        if name in DOCUMENTS
-        else "rows"
-        if name in READERS
-        else None
-    )
 
 
 def files_in(entry: DatasetConfig) -> list[Path]:
@@ -54,15 +46,13 @@ def files_in(entry: DatasetConfig) -> list[Path]:
     paths = [path.relative_to(here) if path.is_relative_to(here) else path for path in map(Path, splits[entry.split])]
     if any(format_of(path) in ("arrow", "tar", "zip", "zst", "bz2", "xz") for path in paths):
         return []
-    kinds = Counter(filter(None, map(_kind, paths)))
+    kinds = Counter(_KINDS[name] for name in map(format_of, paths) if name in _KINDS)
     kind = "rows" if "rows" in kinds else max(kinds, key=kinds.__getitem__, default="")
     if kind != "documents" and "documents" in kinds:
         warn(f"{entry.path} holds {kind}, so its {kinds['documents']:,} .txt and .md files are not read.")
-    return sorted(path for path in paths if _kind(path) == kind)
+    return sorted(path for path in paths if _KINDS.get(format_of(path)) == kind)
 
 
-def has_only_train(name: str | None) -> bool:
+def has_only_train(name: str) -> bool:
     """Whether `name` is a folder whose files are not divided into splits."""
-    return (
-        bool(name) and Path(str(name)).expanduser().is_dir() and list(_splits(DatasetConfig(str(name)))) == ["train"]
-    )
+    return Path(name).expanduser().is_dir() and list(_splits(DatasetConfig(name))) == ["train"]

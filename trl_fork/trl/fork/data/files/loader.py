@@ -27,7 +27,7 @@ from ..media.rows import Row
 from ..task import Task
 from .batches import READERS, Batches
 from .columns import Columns
-from .documents import DOCUMENTS
+from .records import DOCUMENTS
 from .schema import Shape, features_for, stored, widen
 from .source import DataFile, format_of
 

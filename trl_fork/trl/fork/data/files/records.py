@@ -1,4 +1,4 @@
-"""Read JSON, JSON Lines and Parquet, one row at a time."""
+"""Read JSON, JSON Lines and Parquet a row at a time, and the files that are one row: a document or an image."""
 
 import json
 import re
@@ -24,6 +24,7 @@ _GAP = re.compile(r"(?:[\s,\ufeff\x1a\x1e]|```\w*)*")
 _NEXT_ROW = re.compile(r"\n(?=[^\s}\]])|\Z")
 # The start of one object that holds all rows: under a key, or column by column
 _WHOLE_TABLE = re.compile(r'"(\w+)"\s*:\s*(?:\[\s*\{|\{\s*"\d+"\s*:)')
+DOCUMENTS = ("txt", "md")
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -157,3 +158,21 @@ def read_parquet(source: DataFile, columns: Columns) -> Iterator[Record]:
                     yield Record(number, dict(zip(values, row, strict=True)), size // len(batch))
     except pa.ArrowException as error:
         raise source.error(None, f"this is not a readable Parquet file ({error}).") from error
+
+
+def read_document(source: DataFile, columns: Columns) -> Iterator[Record]:
+    text = ""
+    for chunk in source.read_text(_CHUNK):
+        text += chunk
+        if len(text) > MAX_ROW:
+            raise source.error(None, f"this document is over the limit of {MAX_ROW:,} characters. Split the file.")
+    if text.lstrip().startswith(('{"', '[{"')):
+        source.note("it looks like JSON, but is trained as one document. If it holds rows, name it .jsonl.")
+    field = columns.reader.text_field
+    if text.strip():
+        yield Record(1, {columns.reader.mapped.get(field, field): text}, len(text))
+
+
+def read_image(source: DataFile, columns: Columns) -> Iterator[Record]:
+    path = source.path.absolute()
+    yield Record(1, {"image": str(path), "label": path.parent.name}, 1)

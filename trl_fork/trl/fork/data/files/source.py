@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import chardet
+from torch.utils._pytree import tree_leaves
 
 from ...common.escaping import escape
 from ...common.findings import DataFileError
@@ -32,9 +33,7 @@ class Record(NamedTuple):
 
 
 def characters(value: Any) -> int:
-    if isinstance(value, list | dict):
-        return sum(map(characters, value.values() if isinstance(value, dict) else value))
-    return len(value) if isinstance(value, str) else 0
+    return sum(len(leaf) for leaf in tree_leaves(value) if isinstance(leaf, str))
 
 
 def format_of(path: Path) -> str:
@@ -81,18 +80,13 @@ class DataFile:
             chunks = chain([first], iter(partial(file.read, _EVIDENCE), b""))
             evidence = next((chunk for chunk in chunks if not chunk.isascii()), first)
         # The two that are excluded are written in ASCII, where LaTeX and base64 look like them
-        options: dict[str, Any] = {
-            "prefer_superset": not evidence.isascii(),
-            "compat_names": False,
-            "exclude_encodings": ["hz", "utf-7"],
-        }
-        encoding = chardet.detect(evidence, max_bytes=_EVIDENCE - 1, **options)["encoding"]
+        options: dict[str, Any] = {"exclude_encodings": ["hz", "utf-7"], "prefer_superset": not evidence.isascii()}
+        encoding = chardet.detect(evidence, max_bytes=_EVIDENCE - 1, compat_names=False, **options)["encoding"]
         if encoding is None:
             raise self.error(None, "this is no text. If it is a workbook or Parquet, give it its own extension.")
         if not encoding.startswith("utf") and (accent := re.search(rb"[\x80-\xff]", evidence)):
-            shown = evidence[evidence.rfind(b"\n", 0, accent.start()) + 1 : accent.end() + 40].decode(
-                encoding, "replace"
-            )
+            line = evidence[evidence.rfind(b"\n", 0, accent.start()) + 1 : accent.end() + 40]
+            shown = line.decode(encoding, "replace")
             self.note(f"guessed the encoding {encoding}, and so read {shown[-80:].strip()!r}. If wrong: {_REMEDY}")
         return encoding
 

@@ -14,8 +14,7 @@ from ..media.scanning import undecoded
 from ..task import Task
 from ..verdicts import VERDICT, bad
 from .conversion import convert
-from .known import REFERENCE, Layout
-from .numbers import NUMBERS, numbers_in, refuse_weight
+from .known import NUMBERS, REFERENCE, Layout, numbers_in, refuse_weight
 from .storage import Data, leaves, map_rows, restored, rows_of, stored, tables, with_columns
 from .turns import LOSS_KEYS
 

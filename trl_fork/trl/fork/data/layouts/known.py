@@ -1,6 +1,8 @@
 """The layouts in which datasets come, and how to tell which one a dataset has."""
 
+import math
 import os
+import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import product
@@ -9,27 +11,25 @@ from typing import Any
 from ...common.origins import ORIGIN
 from ..media.rows import MEDIA_COLUMNS, Row
 from ..task import Task
-from .numbers import NUMBERS
-from .turns import is_json_answer
+from .turns import LOSS_KEYS, ROLES, is_json_answer
 
 
+# For each task, its columns, and the value of a blank cell if it has one
+NUMBERS: dict[Task, dict[str, float | None]] = {
+    Task.REWARD: {"margin": 0.0},
+    Task.DPO: {"ref_chosen_logps": None, "ref_rejected_logps": None},
+    Task.KTO: {"ref_logps": None, "ref_KL_logps": None},
+}
+_DECIMAL_COMMA = re.compile(r"[-+]?\d+,(\d{1,2}|\d{4,})")  # with three digits, it may separate thousands
+_NUMBER = re.compile(r"-?\d+(\.\d*)?")
 USUAL_CHATS = ("messages", "conversations", "conversation")
 _RARE_CHATS = ("contents", "texts")  # names that other things have too, so they come last
 CHATS = (*USUAL_CHATS, *_RARE_CHATS)
 QUESTIONS = ("prompt", "instruction", "query", "question", "problem", "input")
 ANSWERS = ("completion", "output", "response", "answer", "solution")
 LABELS = ("label", "kto_tag")
-LABEL_VALUES = {
-    "true": True,
-    "1": True,
-    "1.0": True,
-    "false": False,
-    "0": False,
-    "0.0": False,
-    "-1": False,
-    "-1.0": False,
-}
-LABEL_VALUES |= {"yes": True, "good": True, "desirable": True, "no": False, "bad": False, "undesirable": False}
+LABEL_VALUES = dict.fromkeys(["true", "1", "1.0", "yes", "good", "desirable"], True)
+LABEL_VALUES |= dict.fromkeys(["false", "0", "0.0", "-1", "-1.0", "no", "bad", "undesirable"], False)
 GEMINI_SYSTEMS = ("systemInstruction", "system_instruction")
 SYSTEMS = ("system", "system_prompt", *GEMINI_SYSTEMS)
 TOOLS = ("tools", "functions", "toolConfig")
@@ -59,13 +59,41 @@ AS_GIVEN = "trl_as_given"  # the user's columns as JSON, for `trl evaluate` and 
 TURN = "trl_turn"  # the turn that is scored, in a copy of a row that has several
 TEMPLATED = {"question": "trl_question", "answer": "trl_answer"}  # what the two templates make of a row
 COPIED = "trl_given_"  # before the name of a column that reading changes, but that reward functions are to get
+_INTERNAL = (ORIGIN, REFERENCE, AS_GIVEN, TURN, "trl_verdict", *TEMPLATED.values())
+
+
+def _number_in(row: Row, column: str, blank: float | None) -> float:
+    text = "" if row.get(column) is None else str(row[column]).strip()
+    if text in ("", "nan") and blank is not None:
+        return blank
+    try:
+        number = float(text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text)
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number):
+        raise ValueError(f"its `{column}` is {text[:40]!r}, which is not a number such as 0.5. Correct it.")
+    return number
+
+
+def numbers_in(row: Row, task: Task) -> dict[str, float]:
+    return {name: _number_in(row, name, blank) for name, blank in NUMBERS.get(task, {}).items() if name in row}
+
+
+def refuse_weight(row: Row) -> None:
+    """Refuse a row that asks for a weight of its own."""
+    for key in row.keys() & LOSS_KEYS:
+        value = str(row[key]).strip().lower()
+        is_weight = key.endswith(("weight", "scale")) and _NUMBER.fullmatch(value) and float(value) != 1
+        if is_weight or value in ("0", "false"):
+            raise ValueError(
+                f"it has `{key}: {value}`, but every row is trained fully. Remove such rows, or set `dataset_columns` to "
+                f'{{"{key}": null}} if the column means something else.'
+            )
 
 
 def is_internal(column: str) -> bool:
     """Whether a column is one that we added to the user's."""
-    return column in (ORIGIN, REFERENCE, AS_GIVEN, TURN, "trl_verdict", *TEMPLATED.values()) or column.startswith(
-        COPIED
-    )
+    return column in _INTERNAL or column.startswith(COPIED)
 
 
 def is_undesirable(row: Row) -> bool:
@@ -174,13 +202,8 @@ def starts_conversation(answer: object) -> bool:
     """Whether an answer's column holds the whole conversation."""
     if not isinstance(answer, list) or not answer or not isinstance(answer[0], dict):
         return False
-    return str(answer[0].get("role") or answer[0].get("from")).lower() in (
-        "system",
-        "developer",
-        "user",
-        "human",
-        "prompter",
-    )
+    role = str(answer[0].get("role") or answer[0].get("from")).lower()
+    return ROLES.get(role) in ("system", "developer", "user")
 
 
 def _holds_prompt(row: Row, column: str) -> bool:
@@ -274,21 +297,12 @@ def recognise(rows: list[Row], task: Task, text_field: str, chosen: Collection[s
     if prompt not in (None, "prompt") and answers == ("chosen", "rejected"):
         if all(_holds_prompt(row, str(prompt)) for row in rows):
             prompt = None
-    if (
-        prompt in CHATS
-        and not answers
-        and task in (Task.SFT, Task.ANSWERED)
-        and isinstance(first[prompt], list)
-        and first[prompt]
-    ):
-        if starts_conversation(first[prompt][-1:]) and (answer := _first(ANSWERS, first)):
-            answers = (answer,)
-
+    is_whole_chat = prompt in CHATS and not answers and task in (Task.SFT, Task.ANSWERED)
+    if is_whole_chat and isinstance(first[str(prompt)], list) and starts_conversation(first[str(prompt)][-1:]):
+        answers = tuple(filter(None, [_first(ANSWERS, first)]))  # it ends in a question
     own = [name for name in (prompt, *answers) if name is not None]
-    is_plain = all(name in ("prompt", "completion", "chosen", "rejected") for name in own)
-    is_plain = is_plain and all(
-        not isinstance(first[name], list | dict) or is_json_answer(first[name]) for name in own
-    )
+    are_texts = all(not isinstance(first[name], list | dict) or is_json_answer(first[name]) for name in own)
+    is_plain = are_texts and set(own) <= {"prompt", "completion", "chosen", "rejected"}
     systems = (*SYSTEMS, "instructions") if prompt == "input" or "instructions" in chosen else SYSTEMS  # OpenAI's
     system, history = _first(systems, first), _first(["history"], first)
     # Only a chat template has a place for these

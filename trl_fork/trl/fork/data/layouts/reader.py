@@ -19,8 +19,7 @@ from ..media.scanning import undecoded
 from ..task import Task
 from ..verdicts import sifted, with_origins
 from .converter import Converter
-from .known import ANSWERS, COPIED, TOKENS, Layout, is_internal, known_names, recognise
-from .numbers import NUMBERS
+from .known import ANSWERS, COPIED, NUMBERS, TOKENS, Layout, is_internal, known_names, recognise
 from .storage import Data, column_names, is_readable, rows_of, with_columns
 from .unread import how_to_train, misleading, unread_labels, unread_margins, video_ids, with_image_column
 

@@ -127,7 +127,7 @@ def restored(value: Any, feature: FeatureType | None) -> Any:
 
 def _media_source(value: Any) -> str:
     if isinstance(value, bytes):
-        return f"data:;base64,{base64.b64encode(value).decode()}"
+        return portable(value)
     raise ValueError(f"a turn holds a {type(value).__name__}, which cannot be stored. Give a path or bytes.")
 
 

@@ -30,6 +30,7 @@ LOSS_KEYS = ("weight", "loss", "loss_scale", "loss_weight", "train", "training",
 _PLAIN_ROLES = ("user", "assistant", "system")
 _PART_KEYS = ("train_detail", "training_detail")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+END_OF_REASONING = re.compile(r"</think>|<channel\|>|\[/THINK\]")
 ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 CALLS_KEY = "train_calls"  # the mark of a turn's tool calls, where it is not that of its text
 
@@ -74,6 +75,12 @@ def text_of(message: Mapping[str, Any]) -> str:
     if isinstance(content, list):
         return "".join(part.get("text") or "" for part in content if isinstance(part, dict))
     return "" if content is None else str(content)
+
+
+def split_reasoning(text: str) -> tuple[str, str]:
+    """Return the reasoning that a text starts with, and the rest."""
+    match = END_OF_REASONING.search(text)
+    return (text[: match.start()], text[match.end() :]) if match else ("", text)
 
 
 def from_json(value: Any, name: str) -> Any:

@@ -1,23 +1,85 @@
-"""Load the sources, hold some of their rows out, and say what each gives."""
+"""Load the sources, hold some of their rows out, join the rest, and say what each gives."""
 
+import json
+import pickle
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
+import datasets
 import numpy as np
-from datasets import Dataset
+from datasets import Dataset, Features, Json, Value
 
 from trl.data_utils import extract_prompt, unpair_preference_dataset
 
-from ...common.escaping import escape, warn
+from ...common.escaping import table, warn
 from ...common.findings import DataFileError, Finding
-from ..layouts.storage import Data, column_names, quietly
+from ..layouts.storage import Data, column_names, map_rows, portable, quietly, restored
+from ..media.rows import Row
+from ..media.scanning import undecoded
 from ..task import Task
 from ..verdicts import indices_of
 from .draw import chosen
-from .joining import joined
 from .sources import Entry, Loading, Source, name_of
 
 
+_PACKED = "trl_packed"
 _LISTED = 20
+
+
+def _as_json(value: Any, name: str, features: Features | None) -> str | None:
+    if value is None:
+        return None
+    value = portable(restored(value, (features or {}).get(name)))
+    if name == "tools" and not isinstance(value, str):  # as text, in which numbers stay exact
+        value = json.dumps(value, ensure_ascii=False)
+    return json.dumps(value, default=str)
+
+
+def _encoded(names: list[str], features: Features | None, row: Row) -> Row:
+    return {name: _as_json(row.get(name), name, features) for name in names}
+
+
+def _packed(names: list[str], features: Features | None, row: Row) -> Row:
+    return {_PACKED: pickle.dumps({name: restored(row.get(name), (features or {}).get(name)) for name in names})}
+
+
+def _unpacked(row: Row) -> Row:
+    return pickle.loads(row[_PACKED])
+
+
+def _interleaved(streams: list[Data]) -> Data:
+    """`datasets` interleaves only streams of one type, so each row goes through it in one piece."""
+    names = list(dict.fromkeys(name for stream in streams for name in column_names(stream)))
+    alike = []
+    for stream in streams:
+        pack = partial(_packed, names, stream.features)
+        alike.append(
+            stream.map(pack, remove_columns=column_names(stream), features=Features({_PACKED: Value("binary")}))
+        )
+    mixed = datasets.interleave_datasets(alike, stopping_strategy="all_exhausted_without_replacement")
+    return mixed.map(_unpacked, remove_columns=_PACKED)
+
+
+def joined(sources: list[Data]) -> Data:
+    """A column that the sources have in different types becomes JSON, and one that a source lacks is `None` there."""
+    if len(sources) == 1:
+        return sources[0]
+    if not isinstance(sources[0], Dataset):
+        return _interleaved(sources)
+    kinds: dict[str, set[str]] = {}
+    for dataset in sources:
+        for name, feature in dataset.features.items():
+            kinds.setdefault(name, set()).update(() if feature == Value("null") else [repr(feature)])
+    alike = []
+    for dataset in sources:
+        if names := [name for name in dataset.column_names if len(kinds[name]) > 1]:
+            features = Features(undecoded(dataset).features | dict.fromkeys(names, Json()))
+            encode = partial(_encoded, names, dataset.features)
+            with quietly():
+                dataset = map_rows(undecoded(dataset), encode, ("joined", names), features=features)
+        alike.append(dataset)
+    return datasets.concatenate_datasets(alike)
 
 
 @dataclass
@@ -55,12 +117,8 @@ def _cut_to_fractions(sources: list[Source]) -> None:
     if not fractions:
         return
     readings = [source.reading for source in sources]
-    if (
-        len(fractions) < len(sources)
-        or not isinstance(readings[0].dataset, Dataset)
-        or min(fractions) < 0
-        or not any(fractions)
-    ):
+    is_stream = not isinstance(readings[0].dataset, Dataset)
+    if len(fractions) < len(sources) or is_stream or min(fractions) < 0 or not any(fractions):
         raise ValueError("Give every source a positive `fraction`, or none. Streams take `max_rows` instead.")
     weights = [fraction / sum(fractions) for fraction in fractions]
     total = min(len(reading.dataset) / weight for reading, weight in zip(readings, weights, strict=True) if weight)
@@ -130,10 +188,7 @@ def _table(sources: list[Source]) -> str:
         counts = ["stream" if source.size is None else f"{source.size:,}", f"{len(source.findings.bad):,}"]
         counts += [_count(source.reading.dataset), _count(source.held_out)]
         lines.append([source.name, ", ".join(source.reading.columns), *counts])
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    text = ["  ".join(f"{cell:{'<>'[at > 1]}{widths[at]}}" for at, cell in enumerate(line)) for line in lines]
-    more = [f"and {len(sources) - _LISTED:,} more"] if len(sources) > _LISTED else []
-    return "\n".join(map(escape, text + more))
+    return table(lines, texts=2) + (f"\nand {len(sources) - _LISTED:,} more" if len(sources) > _LISTED else "")
 
 
 def mix(entries: list[Entry], loading: Loading, name: str = "train") -> Mixture:

@@ -17,9 +17,9 @@ from ...common.findings import Findings
 from ...common.origins import ORIGIN
 from ..files.batches import Batches, as_given, chunks, typical
 from ..files.columns import Columns
-from ..files.documents import DOCUMENTS
 from ..files.folders import files_in
 from ..files.loader import Files, existing, is_data_file
+from ..files.records import DOCUMENTS
 from ..files.source import DataFile, format_of
 from ..layouts.known import AS_GIVEN
 from ..layouts.reader import Reader, Reading
