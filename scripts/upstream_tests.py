@@ -63,7 +63,9 @@ def main() -> None:
         shutil.copytree(clone / "tests", folder / "tests")
         shutil.copy(clone / "pyproject.toml", folder)
         wheels.extract(wheels.fetch(project.pin().release), "trl", folder / "stock")
-        subprocess.run([sys.executable, "-m", "tests.upstream_stand_ins", clone, folder], cwd=project.root, check=True)
+        subprocess.run(
+            [sys.executable, "-m", "tests.support.upstream_stand_ins", clone, folder], cwd=project.root, check=True
+        )
         unexpected = compare(folder, project.vendor.path, folder / "stock", list(intended), options)
     sys.exit(1 if unexpected else 0)
 

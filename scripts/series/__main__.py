@@ -7,7 +7,7 @@ from pathlib import Path
 from . import SeriesError, rebase, upstream, vendor
 from .check import check
 from .project import COMMAND, Project
-from .submit import submit
+from .submit import submit, try_all
 from .verify import verify
 
 
@@ -38,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     prove = verb("verify", "prove that each patch's test fails without it and passes with it")
     prove.add_argument("patches", nargs="*", metavar="PATCH", help="number, file or part of a subject (default: all)")
     send = verb("submit", "prepare a patch and its dependencies as an upstream pull request")
-    send.add_argument("patch", metavar="PATCH", help="number, file or part of a subject")
+    send.add_argument("patch", nargs="?", metavar="PATCH", help="number, file or part of a subject (default: try all)")
     send.add_argument("--into", type=Path, metavar="TRL_CHECKOUT", help="also make a branch in this clone of trl")
     return parser
 
@@ -81,6 +81,8 @@ def _run(project: Project, args: argparse.Namespace) -> None:
             rebase.start(project, args.version, args.wheel, args.carry, args.dry_run, not args.no_test)
         case "verify":
             verify(project, args.patches)
+        case "submit" if args.patch is None:
+            try_all(project)
         case "submit":
             submit(project, args.patch, args.into)
 

@@ -17,8 +17,10 @@ def _message_problems(patches: list[Patch]) -> Iterator[str]:
             yield f"{name} holds no test. Add one to its commit, in trl_fork/vendor/tests/."
         if not re.fullmatch(r"no|not-needed|https?://\S+", " ".join(message.values("Forwarded"))):
             yield f"{name} needs one `Forwarded:` trailer: no, not-needed or a URL."
-        if patch.is_for_upstream and any(re.search(r"from \S*\.fork\b", line) for line in patch.lines("+")):
-            yield f"{name} is meant for upstream, but uses trl/fork/."
+        if patch.is_for_upstream and any(
+            re.search(r"from (\S*\.fork|tests\.support)\b", line) for line in patch.lines("+")
+        ):
+            yield f"{name} is meant for upstream, but uses trl/fork/ or tests/support/."
         for subject in message.values("Depends-On"):
             if subject not in earlier:
                 yield f'{name} depends on "{subject}", which is not the subject of an earlier patch.'

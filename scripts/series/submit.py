@@ -1,61 +1,29 @@
 """`submit`: prepare one patch, with its dependencies, as an upstream pull request. Nothing is pushed."""
 
-import importlib.util
 import itertools
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 from . import SeriesError, history
 from .git import Repo, complaint
+from .linting import lint, move_tests
 from .patch import Patch, dependencies, find
 from .project import Project
 
 
-# trl's ruff settings, for when there is no checkout to read them from
-_RUFF_SETTINGS = """\
-target-version = "py311"
-line-length = 119
-src = ["trl"]
-[lint]
-select = ["E", "F", "I", "W", "UP", "B", "T", "C"]
-ignore = ["B028", "C408", "C901", "E501"]
-[lint.per-file-ignores]
-"trl/cli/**.py" = ["T201"]
-"__init__.py" = ["F401"]
-[lint.isort]
-lines-after-imports = 2
-known-first-party = ["trl"]
-"""
-
-
-def _lint(tree: Path, files: list[str]) -> None:
-    if importlib.util.find_spec("ruff") is None:
-        raise SeriesError(f"{sys.executable} has no ruff. Run `make venv`, and use .venv/bin/python.")
-    files = [file for file in files if file.endswith(".py") and (tree / file).exists()]
-    if not (tree / "pyproject.toml").exists():
-        (tree / "ruff.toml").write_text(_RUFF_SETTINGS, encoding="utf-8")
-    for command in (["check", "--output-format=concise"], ["format", "--check"]):
-        result = subprocess.run(
-            [sys.executable, "-m", "ruff", *command, "--no-cache", *files], cwd=tree, capture_output=True, text=True
-        )
-        if result.returncode:
-            raise SeriesError(f"`ruff {command[0]}` fails with trl's settings:\n{result.stdout}{result.stderr}")
-
-
-def _description(patch: Patch, needed: list[Patch]) -> str:
-    message = patch.message
-    parts = [f"# {patch.subject}", message.body, *(f"Related: {url}" for url in message.values("Bug"))]
+def _description(patch: Patch, needed: list[Patch], clone: Path | None) -> str:
+    """The text goes under the first heading of trl's template. Its boxes are for a person to tick."""
+    path = clone and clone / ".github/PULL_REQUEST_TEMPLATE.md"
+    template = path.read_text(encoding="utf-8") if path and path.is_file() else ""
+    parts = [f"<!-- Title: {patch.subject} -->", "# What does this PR do?", patch.message.body]
+    parts += [f"Fixes {url}" for url in patch.message.values("Bug")]
     if needed:
         parts.append("\n".join(["It builds on these commits, included here:\n", *(f"- {p.subject}" for p in needed)]))
-    parts.append(f"To test it: `pytest {' '.join(patch.tests)}`")
+    _, heading, rest = template.partition("\n## ")
     parts.append(
-        "<!-- Before you send this: read CONTRIBUTING.md, run `make precommit`, and fill in trl's PR template, which "
-        "asks how AI was used. You must understand the change and vouch for it. trl does not review fully "
-        "AI-generated PRs from first-time contributors. -->"
+        heading.lstrip() + rest or "<!-- Add the rest of trl's template, which `submit --into` does for you. -->"
     )
-    return "\n\n".join(parts) + "\n"
+    return "\n\n".join(parts).rstrip() + "\n"
 
 
 def _for_upstream(repo: Repo, patches: list[Patch]) -> str:
@@ -76,7 +44,7 @@ def _for_upstream(repo: Repo, patches: list[Patch]) -> str:
     return head
 
 
-def _make_branch(clone: Repo, branch: str, mails: dict[str, bytes], files: list[str]) -> None:
+def _make_branch(clone: Repo, branch: str, mails: dict[str, bytes], patches: list[Patch]) -> None:
     """Commit in a temporary worktree, so that the user's checkout stays as it is, whatever happens."""
     head = clone.attempt("rev-parse", "HEAD", env={"LC_ALL": "C"})
     if b"dubious ownership" in head.stderr:
@@ -89,17 +57,41 @@ def _make_branch(clone: Repo, branch: str, mails: dict[str, bytes], files: list[
         tree = Repo(Path(folder) / "trl", isolated=False)
         clone.run("worktree", "add", "--quiet", "--detach", str(tree.path))
         try:
-            for name, mail in mails.items():
+            for patch, (name, mail) in zip(patches, mails.items(), strict=True):
                 result = tree.attempt("am", "--keep", "--3way", stdin=mail)
                 if result.returncode:
                     raise SeriesError(
                         f"`git am` of {name} failed in {clone.path}:\n{complaint(result)}\nIf it does not apply, "
                         "check out the tag of the pinned release there, submit again, and rebase the branch."
                     )
-            _lint(tree.path, files)
+                move_tests(tree, patch.tests, [file for file in patch.files if file not in patch.tests])
+            lint(tree, head.stdout.decode().strip())
             tree.run("branch", branch)
         finally:
             clone.run("worktree", "remove", "--force", str(tree.path))
+
+
+def _mails(repo: Repo, patches: list[Patch]) -> dict[str, bytes]:
+    history.select(repo, patches)
+    repo.run("reset", "--quiet", "--hard", _for_upstream(repo, patches))
+    lint(repo, "base")
+    mails = history.format_patches(repo, "base", "HEAD")
+    return {f"{number}-{name}": mail for number, (name, mail) in enumerate(mails.items(), 1)}
+
+
+def try_all(project: Project) -> None:
+    """Prepare every patch that is meant for upstream, and write nothing."""
+    patches, problems = project.patches() + project.offers(), []
+    meant = [patch for patch in patches if patch.is_for_upstream]
+    with history.built(project) as repo:
+        for patch in meant:
+            try:
+                _mails(repo, [*dependencies(patches, patch), patch])
+            except SeriesError as error:
+                problems.append(f"{patch.path.name}: {error}")
+    if problems:
+        raise SeriesError("\n".join(problems))
+    print(f"All {len(meant)} patches that are meant for upstream can be sent.")
 
 
 def submit(project: Project, name: str, into: Path | None) -> None:
@@ -111,12 +103,7 @@ def submit(project: Project, name: str, into: Path | None) -> None:
             raise SeriesError(f"{member.path.name} is marked `Forwarded: not-needed`: it is not meant for upstream.")
 
     with history.built(project) as repo:
-        history.select(repo, [*needed, patch])
-        files = repo.changed("base", "HEAD")
-        repo.run("reset", "--quiet", "--hard", _for_upstream(repo, [*needed, patch]))
-        _lint(repo.path, files)
-        mails = history.format_patches(repo, "base", "HEAD")
-    mails = {f"{number}-{name}": mail for number, (name, mail) in enumerate(mails.items(), 1)}
+        mails = _mails(repo, [*needed, patch])
 
     slug = patch.message.slug
     folder = project.root / "submit" / slug
@@ -126,7 +113,7 @@ def submit(project: Project, name: str, into: Path | None) -> None:
     for file, mail in mails.items():
         (folder / file).write_bytes(mail)
     description = folder / "PR.md"
-    text = _description(patch, needed)
+    text = _description(patch, needed, into)
     if description.exists() and description.read_text(encoding="utf-8") != text:
         description = folder / "PR.new.md"  # the first may hold the user's edits
     description.write_text(text, encoding="utf-8")
@@ -134,5 +121,5 @@ def submit(project: Project, name: str, into: Path | None) -> None:
     if into is not None:
         if not into.is_dir():
             raise SeriesError(f"{into} does not exist. Clone trl there first.")
-        _make_branch(Repo(into.resolve(), isolated=False), slug, mails, files)
+        _make_branch(Repo(into.resolve(), isolated=False), slug, mails, [*needed, patch])
         print(f"Made the branch {slug} in {into}. Nothing was pushed.")

@@ -111,7 +111,6 @@ def test_max_pixels_with_images_of_a_fixed_size():
 
 
 def test_max_pixels_with_a_video_processor_that_has_no_cap(caplog):
-
     model, processor = load("qwen2_vl")
     processor.video_processor = transformers.Glm4vVideoProcessor()
     dataset = Dataset.from_list([PAIR | {"image": image()}])

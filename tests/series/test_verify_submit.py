@@ -83,3 +83,32 @@ def test_submit_refuses(fork, new, trailers, cause):
     fork.edit(CORE, 'return "one"', new)
     fork.add_patch("Ours", "ours", "core", *trailers)
     assert cause in fork.series("submit", "3", fails=True) and not (fork.root / "submit").exists()
+
+
+def test_submit_lints_only_what_a_patch_changes_and_follows_trls_ways(fork, clone):
+    with (clone / "trl/core.py").open("a") as file:
+        file.write("print( 'theirs' )\n")
+    (clone / "tests").mkdir()
+    (clone / "tests/test_core.py").write_text("import os\n\n\ndef test_theirs():\n    assert os\n")
+    (clone / ".github").mkdir()
+    (clone / ".github/PULL_REQUEST_TEMPLATE.md").write_text("# What?\n\nSay it.\n\n## Checks\n\n- [ ] Tested\n")
+    fork.git("add", "--all", cwd=clone)
+    fork.git("commit", "-m", "Move on", cwd=clone)
+    fork.series("submit", "1", "--into", clone)
+
+    (folder,) = (fork.root / "submit").iterdir()
+    assert (folder / "PR.md").read_text().endswith("Fixes https://example.com/1\n\n## Checks\n\n- [ ] Tested\n")
+    assert fork.git("diff", "--name-only", "HEAD", folder.name, cwd=clone).split() == [
+        "tests/test_core.py",
+        "trl/core.py",
+    ]
+    tests = fork.git("show", f"{folder.name}:tests/test_core.py", cwd=clone)
+    assert tests.index("from trl import core") < tests.index("def test_theirs") < tests.index("def test_double")
+
+
+def test_submit_with_no_patch_tries_all(fork):
+    fork.add_offer()
+    assert "All 2 patches" in fork.series("submit")
+    fork.edit(CORE, 'return "one"', "return  1")
+    fork.add_patch("Untidy", "untidy", "core")
+    assert "untidy.patch" in fork.series("submit", fails=True) and not (fork.root / "submit").exists()

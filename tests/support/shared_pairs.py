@@ -23,7 +23,7 @@ MODELS = {
 }
 
 
-def rows_of(lengths, seed=0, tokens=range(10, 250)):
+def rows_of(lengths, seed=0, tokens=range(10, 250)):  # noqa: B008
     rng = random.Random(seed)
     keys = ("prompt_ids", "chosen_ids", "rejected_ids")
     return [{key: rng.choices(tokens, k=length) for key, length in zip(keys, row, strict=True)} for row in lengths]

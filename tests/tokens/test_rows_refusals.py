@@ -37,7 +37,6 @@ def test_a_collator_that_would_score_a_masked_turn():
 
 
 def test_a_prompt_that_ends_inside_a_token_is_named(caplog):
-
     model, processor = load("qwen2_vl")
     dataset = Dataset.from_list([{"prompt": "Say <|vision_", "completion": "end|> now"}])
     SFTTrainer(model, SFTConfig(**arguments()), train_dataset=dataset, processing_class=processor)
@@ -63,7 +62,6 @@ def test_a_malformed_row(cause):
 
 
 def test_a_turn_that_holds_what_json_cannot():
-
     turn = {"from": "human", "value": "Tree?", "sent": datetime.date(2024, 1, 2)}
     dataset = Dataset.from_list([{"conversations": [turn, turn | {"from": "gpt"}]}])
     with pytest.raises(ValueError, match="a turn holds a date"):

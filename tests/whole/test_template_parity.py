@@ -60,7 +60,6 @@ def tokens(trainer, task, dataset, tokenizer):
 
 @mock.patch("datasets.fingerprint._CACHING_ENABLED", False)
 def tokenize_everything():
-
     tasks = [*ANSWERS, "grpo"]
     sets = {task: Dataset.from_list(rows_of(task)) for task in tasks}
     options = {task: {"max_length": None} for task in ANSWERS} | {"grpo": {}}
