@@ -98,6 +98,8 @@ def _model(name: str, trainer: str, tokenizer_path: str) -> tuple[Any, Any]:
             config = transformers.AutoConfig.for_model(model_type, **text)
     else:
         config = transformers.AutoConfig.from_pretrained(name)
+    if hasattr(config, "scale_factor"):  # SmolVLM gets one tile for each image
+        processor.image_processor.do_image_splitting = False
     if hasattr(config, "vision_config"):
         kind = transformers.AutoModelForImageTextToText
     elif trainer == "reward":
@@ -114,7 +116,7 @@ def varied(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [float(sum(ids) % 97) for ids in completion_ids]
 
 
-def trainer_of(case: str, data: Path, tokenizer: str, **options: Any) -> Any:
+def trainer_of(case: str, data: Path, tokenizer: str, size: int = _ROWS, **options: Any) -> Any:
     """It trains a LoRA of rank 16, or all weights if the case ends in `:full`. With `:liger`, Liger's kernels are on."""
     name, trainer, rows, *flags = case.split(":")
     options |= {"learning_rate": 1e-5, "logging_steps": 1, "use_liger_kernel": "liger" in flags}
@@ -131,7 +133,7 @@ def trainer_of(case: str, data: Path, tokenizer: str, **options: Any) -> Any:
     title = "Reward" if trainer == "reward" else trainer.upper()
     model, processor = _model(name, trainer, tokenizer)
     args = getattr(module, f"{title}Config")(**arguments(**options))
-    dataset = _dataset(trainer, rows, data)
+    dataset = _dataset(trainer, rows, data).take(size)
     return getattr(module, f"{title}Trainer")(
         model=model, args=args, train_dataset=dataset, processing_class=processor, **more
     )
