@@ -116,6 +116,16 @@ def test_only_a_model_with_such_tokens_gets_trainable_rows(name, dead, tmp_path)
     assert trainer.model.generation_config.eos_token_id == [0, END]
 
 
+def test_a_token_that_the_head_tells_apart_is_learnt(tmp_path, caplog):
+    """SmolVLM-Instruct writes `<end_of_utterance>`, whose embedding resembles those of unused tokens."""
+    model, tokenizer = load(tie_word_embeddings=False)
+    embedding = model.get_input_embeddings().weight.data
+    embedding[[END, 20, 21]] = embedding[20].clone()
+    trainer = build("sft", [CHAT], model, processing_class=tokenizer, peft_config=peft.LoraConfig())
+    assert trainer.model.active_peft_config.trainable_token_indices is None
+    assert "never learnt" not in caplog.text
+
+
 def test_tokens_that_were_added_by_hand():
     model, tokenizer = load()
     tokenizer.add_tokens(["<mine>"]), model.resize_token_embeddings(len(tokenizer), mean_resizing=False)

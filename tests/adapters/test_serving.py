@@ -45,6 +45,13 @@ def test_alpha_over_r_is_the_scale_and_training_goes_on(options, tmp_path):
     assert trained_weights(trainer(), resume_from_checkpoint=str(tmp_path / "checkpoint-1")).equal(unbroken)
 
 
+@pytest.mark.parametrize("lora_bias", [False, True])
+def test_scales_that_cannot_be_folded_in_are_said(lora_bias, caplog):
+    config = peft.LoraConfig(r=4, lora_bias=lora_bias, **PATTERNS)
+    build("sft", ROWS, checkpoint(attention_bias=True), peft_config=config).save_model()
+    assert ("a scale for each layer" in caplog.text) == lora_bias
+
+
 def merged(base, tmp_path, config):
     trainer = build("sft", ROWS, str(base), peft_config=config, learning_rate=0.02, max_steps=2)
     trainer.train(), trainer.save_model()

@@ -104,6 +104,21 @@ def test_each_turn_that_calls_is_scored_and_intervals_go_by_conversation(says):
     assert summary["metrics"]["loss"] == pytest.approx(trainer.evaluate(trainer.train_dataset)["eval_loss"], rel=1e-4)
 
 
+@pytest.mark.parametrize("wrong", [0, 1])
+def test_an_interval_by_conversation_has_a_width_and_ends_at_one(says, wrong):
+    says |= {"Kiel": written({"port": "Kiel"}), "14:00": "At two.", "": "No."}
+    rows = []
+    for time in ["15:00"] * wrong + ["14:00"] * (8 - wrong):
+        result = [{"role": "tool", "content": {"at": time}}]
+        turns = user("Kiel") + calling({"port": "Kiel"}) + result + assistant("At two.")
+        rows.append({"messages": turns, "tools": TOOLS})
+    ends = evaluate(rows, "--chat_template_path", "qwen2_5")["intervals"]["exact_match"]
+    shares = np.array([0.5] + [1] * 7)
+    by_student = stats.t.interval(0.95, 7, shares.mean(), stats.sem(shares))[0]
+    by_wilson = 8 / (8 + 1.96**2)
+    assert ends == pytest.approx({"low": by_student if wrong else by_wilson, "high": 1}, abs=1e-4)
+
+
 @pytest.mark.parametrize("name", ["grpo", "rloo", "ppo"])
 def test_the_reward_is_for_the_call_and_a_function_gets_it_parsed(says, name):
     says |= {"Kiel": f"Looking.\n{written({'port': 'Kiel'})}", "Oslo": "Looking."}

@@ -112,7 +112,10 @@ def warn_of_limits(model: "PeftModel", folder: Path) -> None:
             f"{folder} has a LoRA on the vision tower, which vLLM leaves off without `--enable-tower-connector-lora`. To "
             "serve it anywhere, run `trl merge`."
         )
-    rank = type(config).from_pretrained(folder).r
+    saved = type(config).from_pretrained(folder)
+    rank = saved.r
+    if saved.rank_pattern or saved.alpha_pattern:
+        warn(f"{folder} has a scale for each layer, which llama.cpp and SGLang ignore. For them, run `trl merge`.")
     if any(".lora_" not in name for name in names):
         warn(
             f"{folder} holds token rows or whole layers beside its LoRA, which vLLM and llama.cpp do not load as an "

@@ -111,11 +111,16 @@ def _per_byte(result: Result) -> Score:
     return Score(loss.values * loss.weights / np.maximum(sizes, 1), sizes * (loss.weights > 0))
 
 
+def _interval(score: Score, rows: EvalRows) -> dict[str, float]:
+    ends = interval(score.by(rows.conversations))
+    return {name: float(np.clip(end, 0, 1)) for name, end in ends.items()} if score.is_share else ends
+
+
 def summary_of(result: Result, rows: EvalRows) -> dict[str, Any]:
     return {
         "model": result.model,
         "metrics": {name: score.mean() for name, score in result.scores.items()},
-        "intervals": {name: interval(score.by(rows.conversations)) for name, score in result.scores.items()},
+        "intervals": {name: _interval(score, rows) for name, score in result.scores.items()},
     }
 
 

@@ -50,6 +50,8 @@ class Score:
             return self
         weights = np.bincount(groups, self.weights)
         values = np.bincount(groups, self.values * self.weights) / np.maximum(weights, 1)
+        if self.is_share and np.isin(self.mean(), (0, 1)):  # the jackknife would find no spread
+            return Score(values, np.sign(weights))
         if (of_rows := self.of_rows) is None:
             return Score(values, weights)
         return Score(values, weights, lambda taken: of_rows(tuple(np.flatnonzero(np.isin(groups, taken)).tolist())))
