@@ -2,15 +2,12 @@
 PPO with a reward function and no reward model: teach a real model to answer without the letter "e".
 
     python examples/ppo_reward_function.py [--model MODEL] [--updates N]
-
-It writes the reward curve to out/ppo/reward.png.
 """
 
 import argparse
 import re
 from typing import Any
 
-import matplotlib.pyplot as plt
 import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
@@ -67,10 +64,6 @@ def main() -> None:
 
     scores = [entry["objective/scores"] for entry in trainer.state.log_history]
     print("Mean reward of each update:", " ".join(f"{score:.2f}" for score in scores))
-    figure, axes = plt.subplots(figsize=(6, 3), layout="tight")
-    axes.plot(range(1, len(scores) + 1), scores, marker="o")
-    axes.set(xlabel="update", ylabel="mean reward", ylim=(-0.05, 1.05))
-    figure.savefig("out/ppo/reward.png")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ def _description(patch: Patch, needed: list[Patch], clone: Path | None) -> str:
     path = clone and clone / ".github/PULL_REQUEST_TEMPLATE.md"
     template = path.read_text(encoding="utf-8") if path and path.is_file() else ""
     parts = [f"<!-- Title: {patch.subject} -->", "# What does this PR do?", patch.message.body]
-    parts += [f"Fixes {url}" for url in patch.message.values("Bug")]
+    parts += [f"See {url}" if "/pull/" in url else f"Fixes {url}" for url in patch.message.values("Bug")]
     if needed:
         parts.append("\n".join(["It builds on these commits, included here:\n", *(f"- {p.subject}" for p in needed)]))
     _, heading, rest = template.partition("\n## ")
