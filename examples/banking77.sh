@@ -6,7 +6,7 @@ set -euo pipefail
 MODEL=${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
 CONFIG=${CONFIG:-examples/banking77.yaml}
 PROCESSES=${PROCESSES:-1}
-STAGES=${STAGES-ppo dpo grpo} # each goes on from SFT, and the last is merged. `all_rows` is SFT on all 10,003 rows.
+STAGES=${STAGES-dpo} # of dpo, grpo, ppo and all_rows. Each goes on from SFT, and the last is merged.
 DATA=${1:-out/banking77}
 
 if (($# == 0)); then

@@ -8,7 +8,7 @@ CONFIG=${CONFIG:-examples/sign_digits.yaml}
 OUT=${OUT:-out/digits}
 # The first 400 photos of the draw are for testing. SFT gets the next ROWS, less 100 to choose settings by, and DPO 500 more.
 TEST=${TEST:-400}
-ROWS=${ROWS:-500}
+ROWS=${ROWS:-1162}
 PHOTOS=${1:?Give the folder that has a folder of photos for each digit.}
 
 photos=(--config "$CONFIG" --dataset_name "$PHOTOS")
@@ -21,7 +21,7 @@ score() { # a stage, against a model or its scores
 
 trl sft "${photos[@]}" --skip_rows "$TEST" --max_rows "$ROWS" --test_split_size $((TEST / 4)) --model_name_or_path "$MODEL" \
   --use_peft --lora_target_modules all-linear --lora_r 32 --lora_alpha 64 --lora_dropout 0 --learning_rate 6e-4 \
-  --num_train_epochs "${EPOCHS:-6}" --predict_with_generate "${short[@]}" --output_dir "$OUT/sft"
+  --num_train_epochs "${EPOCHS:-5}" --predict_with_generate "${short[@]}" --output_dir "$OUT/sft"
 score sft "$MODEL"
 if [[ ${STAGES-dpo} != dpo ]]; then exit; fi
 

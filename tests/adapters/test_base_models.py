@@ -126,6 +126,23 @@ def test_a_token_that_the_head_tells_apart_is_learnt(tmp_path, caplog):
     assert "never learnt" not in caplog.text
 
 
+@pytest.mark.parametrize("size", [2, 600])
+@pytest.mark.parametrize("is_preferred", [False, True])
+@pytest.mark.parametrize("name", ["dpo", "kto"])
+def test_a_stray_token_in_a_bad_sample_need_not_be_learnt(name, is_preferred, size):
+    model, tokenizer = load()
+    model.lm_head.weight.data[tokenizer.pad_token_id] = 0
+    stray = assistant(f"so{tokenizer.pad_token}so")
+    if name == "dpo":
+        rows = [PAIR] * size
+        rows[1] = PAIR | {"chosen" if is_preferred else "rejected": stray}
+    else:
+        rows = [CHAT | {"label": True}] * size
+        rows[1] = CHAT | {"completion": stray, "label": is_preferred}
+    trainer = build(name, rows, model, processing_class=tokenizer, peft_config=peft.LoraConfig())
+    assert bool(trainer.model.active_peft_config.trainable_token_indices) == is_preferred
+
+
 def test_tokens_that_were_added_by_hand():
     model, tokenizer = load()
     tokenizer.add_tokens(["<mine>"]), model.resize_token_embeddings(len(tokenizer), mean_resizing=False)

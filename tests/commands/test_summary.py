@@ -2,10 +2,12 @@
 
 import json
 import shlex
+import subprocess
+import sys
 
 import pytest
 
-from tests.support.tiny_checkpoints import checkpoint, load
+from tests.support.tiny_checkpoints import EOS, checkpoint, load
 from trl.cli import main
 from trl.scripts import dpo, grpo, reward, sft
 
@@ -50,3 +52,11 @@ def test_the_first_and_the_last_lines(tmp_path, monkeypatch, capsys, script, col
     assert scores["rows"] == 2 and ("baseline" in scores) == (script is not reward)
     if script is sft:  # so they are the rows that were held out
         assert scores["metrics"]["loss"] == pytest.approx(last, rel=1e-4)
+
+
+def test_a_refusal_comes_without_a_traceback(tmp_path):
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"question": "Why?", "answer": f"So.{EOS}And so."}))
+    flags = f"--model_name_or_path {checkpoint()} --dataset_name rows.jsonl --bf16 false --report_to none"
+    run = subprocess.run([sys.executable, sft.__file__, *flags.split()], cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 1 and "Traceback" not in run.stderr
+    assert "error: Training would go wrong" in run.stderr and "rows.jsonl, line 1" in run.stderr

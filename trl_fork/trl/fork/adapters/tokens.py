@@ -21,7 +21,6 @@ from trl.trainer.utils import maybe_gather_lm_head_ctx
 from ..common.codes import Fault
 from ..common.escaping import warn
 from ..common.findings import Findings
-from ..data.example import TEXT_COLUMNS
 from ..data.layouts.storage import Data, is_readable, may_hold
 from ..data.media.scanning import undecoded
 from ..data.task import Task
@@ -76,7 +75,7 @@ def _dead_rows(layer: Any, tokens: list[int]) -> tuple[set[int], set[int]]:
 
 
 def _sampled_tokens(dataset: Data, encoder: Encoder) -> tuple[set[int], set[int]]:
-    """The tokens of a sample of rows, and those among them that are trained."""
+    """The tokens of a sample of rows, and those among them that the model is taught to write."""
     seen: set[int] = set()
     trained: set[int] = set()
     if isinstance(dataset, Dataset):
@@ -89,9 +88,10 @@ def _sampled_tokens(dataset: Data, encoder: Encoder) -> tuple[set[int], set[int]
             trained.update(row.get("labels", row["input_ids"]))
             continue
         own = replace(encoder, task=Task.DPO) if "chosen" in row and encoder.task is Task.KTO else encoder
-        for sequence in own.whole([row])[0].sequences:
-            seen.update(sequence.ids)
-            trained.update(np.array(sequence.ids)[sequence.trained].tolist())
+        preferred = own.whole([row])[0].sequences[0]
+        seen.update(preferred.ids)
+        if row.get("label") is not False:
+            trained.update(np.array(preferred.ids)[preferred.trained].tolist())
     media = set(encoder.renderer.media_ids)
     return seen - media, trained & seen - media
 
@@ -115,14 +115,20 @@ def _unlearnable(model: PreTrainedModel, dataset: Data, encoder: Encoder) -> set
     dead = unlearnt | alike
     # The sample may miss a rare one
     rare = {text: token for text, token in added.items() if token in dead - seen - set(renderer.media_ids)}
-    columns = (*TEXT_COLUMNS, encoder.text_field, *(getattr(dataset, "column_names", None) or ()))
-    if rare and isinstance(dataset, Dataset) and may_hold(dataset, set(columns), "|".join(map(_quoted, rare))):
-        trained |= {token for text, token in rare.items() if may_hold(dataset, set(columns), _quoted(text))}
+    if rare and isinstance(dataset, Dataset):
+        trained |= _held_tokens(dataset, rare)
     return dead & (seen | trained) if unlearnt & trained else set()
 
 
-def _quoted(text: str) -> str:
-    return f"\\Q{text}\\E"
+def _held_tokens(dataset: Dataset, tokens: dict[str, int]) -> set[int]:
+    """Those of `tokens` whose text is in the rows. A model need not learn to write what it is taught to avoid."""
+    columns = set(dataset.column_names) - {"rejected"}
+    patterns = {f"\\Q{text}\\E": token for text, token in tokens.items()}
+    if not may_hold(dataset, columns, "|".join(patterns)):
+        return set()
+    if "label" in columns:
+        dataset = dataset.select([number for number, label in enumerate(dataset["label"]) if label is not False])
+    return {token for pattern, token in patterns.items() if may_hold(dataset, columns, pattern)}
 
 
 def _grown_rows(model: PreTrainedModel) -> range:

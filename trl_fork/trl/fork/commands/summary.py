@@ -6,6 +6,7 @@ import re
 import shlex
 import sys
 from dataclasses import fields
+from types import TracebackType
 from typing import Any
 
 from accelerate.utils import is_peft_model
@@ -14,8 +15,8 @@ from transformers import Trainer
 from trl.scripts.utils import DatasetMixtureConfig
 
 from ..checkpoints.launch import COMMAND
-from ..common.escaping import escape
-from ..common.findings import Finding
+from ..common.escaping import error_text, escape
+from ..common.findings import Finding, LabelCheckError
 from .data_options import FileScriptArguments
 from .file_arguments import warn_of_other_draw
 
@@ -32,7 +33,15 @@ def _sizes(model: Any) -> tuple[int, int]:
     return sum(size for size, is_trained in sizes if is_trained), sum(size for size, _ in sizes)
 
 
+def _report(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+    if isinstance(error, LabelCheckError):
+        sys.stderr.write(error_text(error))
+    else:
+        sys.__excepthook__(kind, error, traceback)
+
+
 def announce(trainer: Trainer) -> None:
+    sys.excepthook = _report
     trainer._trl_is_command = True
     trainable, total = _sizes(getattr(trainer, "policy_model", trainer.model))
     trainer.accelerator.print(f"Training {trainable:,} of {total:,} parameters ({trainable / total:.2%}).", flush=True)
