@@ -95,7 +95,7 @@ def test_it_changes_no_number():
 
 
 def test_a_check_that_crashes_is_a_warning(monkeypatch, caplog):
-    monkeypatch.setattr("trl.fork.checks.run.weights.WeightSample.moved", lambda self: 1 / 0)
+    monkeypatch.setattr("trl.fork.checks.run.setup.WeightSample.moved", lambda self: 1 / 0)
     assert run("sft").state.global_step == 4
     assert "run stopped early: ZeroDivisionError" in caplog.text
 
