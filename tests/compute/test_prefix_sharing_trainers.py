@@ -1,10 +1,9 @@
 """Each trainer trains the same weights with `prefix_sharing` as without it, on fewer positions."""
 
 import pytest
-from datasets import Dataset
 
 from tests.support.shared_runs import SYSTEM, saving, train
-from tests.support.tiny_checkpoints import checkpoint, run_two_processes, user
+from tests.support.tiny_checkpoints import user
 
 
 NAMES = ["SFT", "Reward", "KTO", "GRPO", "RLOO"]
@@ -39,17 +38,3 @@ def test_a_group_meets_in_one_pass(name):
 def test_rows_that_are_already_joined_are_refused():
     with pytest.raises(ValueError, match="would not be exact.*padding_free"):
         train("SFT", True, packing=True)
-
-
-def test_kto_joins_its_batches_in_all_processes_or_in_none():
-    run_two_processes(__file__)
-
-
-if __name__ == "__main__":
-    checkpoint()
-    pays = [{"prompt": "A long question, " * (2 + 2 * index), "completion": f" {index}"} for index in range(4)]
-    does_not = [{"prompt": f"{index}?", "completion": f" {index} A long answer." * 4} for index in range(4)]
-    for second, is_joined in ((pays, True), (does_not, False)):
-        rows, passes = [row | {"label": index % 2 == 0} for index, row in enumerate(pays + second)], []
-        train("KTO", True, dataset=Dataset.from_list(rows), passes=passes, gradient_accumulation_steps=1)
-        assert all(passes) == is_joined

@@ -138,11 +138,13 @@ def test_each_dataset_decides_for_itself(images_in_training):
     assert metrics["eval_logps/chosen"] == pytest.approx(expected, abs=1e-2)
 
 
-def test_plain_strings_get_eos_and_a_placeholder():
+def test_with_no_template_plain_strings_get_eos_and_a_placeholder():
     prompts = [f"{IMAGE}A ", "A <image>", "A "]
     rows = [{"prompt": prompt, "chosen": "cat", "rejected": f"a dog{EOS}", "image": PICTURE} for prompt in prompts]
     expected = [(prompt, {"images": [PICTURE]}) for prompt in (f"{IMAGE}A ", f"A {IMAGE}", f"{IMAGE}A ")]
-    assert_scores(trainer_for(rows), expected, end=EOS)
+    processor = load("qwen2_vl")[1]
+    processor.chat_template = processor.tokenizer.chat_template = None
+    assert_scores(trainer_for(rows, processing_class=processor), expected, end=EOS)
 
 
 def test_tools_and_template_kwargs_reach_the_template():

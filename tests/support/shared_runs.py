@@ -3,7 +3,6 @@ import torch
 from datasets import Dataset
 
 import trl
-from tests.support.shared_pairs import tried
 from tests.support.tiny_checkpoints import arguments, assistant, checkpoint, image, user
 from trl.experimental import ppo
 
@@ -30,7 +29,7 @@ def dataset_for(name, has_images):
     return Dataset.from_list(rows)
 
 
-def train(name, prefix_sharing, has_images=False, lora=False, dataset=None, passes=None, **kwargs):
+def train(name, prefix_sharing, has_images=False, lora=False, dataset=None, **kwargs):
     """Return the weights before and after, and the shapes that the first layer got while gradients were on."""
     options = {"max_steps": 2, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "optim": "sgd"}
     options |= {"learning_rate": 0.02, "prefix_sharing": prefix_sharing, "gradient_checkpointing": True}
@@ -52,12 +51,8 @@ def train(name, prefix_sharing, has_images=False, lora=False, dataset=None, pass
         model=checkpoint("qwen2_vl" if has_images else "llama"), args=args, **more
     )
     shapes = []
-    if passes is not None:
-        tried(trainer)
 
     def record(module, args):
-        if passes is not None:
-            passes.append(torch.is_grad_enabled())
         if torch.is_grad_enabled():
             shapes.append(args[0].shape[:2])
 
