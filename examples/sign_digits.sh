@@ -29,6 +29,6 @@ trl generate "${photos[@]}" --skip_rows $((TEST + ROWS)) --max_rows $((TEST * 5 
   --num_generations 8 --generation_kwargs '{"max_new_tokens": 4, "temperature": 1.5}' \
   --reward_funcs exact_match --keep pairs --chosen answer --output_file "$OUT/pairs.jsonl"
 trl dpo --dataset_name "$OUT/pairs.jsonl" --model_name_or_path "$OUT/sft" --max_tokens_per_pass auto \
-  --loss_type sigmoid sft --learning_rate 1e-4 --warmup_steps 5 --num_train_epochs 3 --report_to none --output_dir "$OUT/dpo"
+  --loss_type sigmoid sft --learning_rate 5e-5 --warmup_steps 5 --num_train_epochs 1 --report_to none --output_dir "$OUT/dpo"
 score dpo "$OUT/sft/test"
 trl merge --model_name_or_path "$OUT/dpo" --output_dir "$OUT/merged"

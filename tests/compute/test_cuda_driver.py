@@ -10,9 +10,8 @@ from tests.support.budgets import trainer_for, watch
 from tests.support.cuda_driver import cuda_driver
 from tests.support.tiny_checkpoints import checkpoint, load
 from tests.support.trainers import build, trained_weights
-from trl.fork.common.isolation import forked_rng
+from trl.fork.common.isolation import RandomState, forked_rng
 from trl.fork.compute.passes.auto import Probe
-from trl.fork.compute.passes.inference import _RandomState
 from trl.fork.compute.passes.measuring import free_memory
 from trl.fork.compute.sharing import decoding
 from trl.fork.compute.sharing.support import set_prefix_sharing
@@ -36,7 +35,7 @@ def test_free_memory(fraction, reserved, expected):
 def test_the_devices_random_state_is_restored():
     with cuda_driver():
         (generator,) = torch.cuda.default_generators
-        start = _RandomState(CUDA)
+        start = RandomState(CUDA)
         with forked_rng(CUDA, seed=3):
             assert torch.rand(2, generator=generator).equal(torch.rand(2, generator=torch.Generator().manual_seed(3)))
         first = torch.rand(2, generator=generator)

@@ -41,9 +41,9 @@ def test_pixels_arrive_and_text_rows_mix_in(path, shape):
     loss = trainer.train().training_loss
 
     model, processor = load("qwen2_vl")
-    wrap, answer, count = (chat_prompt, f"cat{EOS}\n", 10) if is_chat else (str, f"cat{EOS}", 8)
+    wrap, answer, count = (chat_prompt, f"cat{EOS}\n", 10) if is_chat else (str, f"cat{EOS}", 9)
     total = text_logp(model, processor, wrap("Hi"), answer)
-    total += text_logp(model, processor, wrap(f"See {IMAGE}"), answer, images=[image(84, 56)])
+    total += text_logp(model, processor, chat_prompt(f"See {IMAGE}"), f"cat{EOS}\n", images=[image(84, 56)])
     assert loss == pytest.approx(-total / count, abs=2e-3)
     assert not trainer.model.model.visual.patch_embed.proj.weight.cpu().equal(
         model.model.visual.patch_embed.proj.weight
