@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
+import torch
 from safetensors.torch import load_file
 
 from tests.support.tiny_checkpoints import checkpoint
@@ -23,7 +24,8 @@ TRL = [sys.executable, "-m", "trl.cli.main"]
 def command(folder, output, processes=1, steps=STEPS):
     (folder / "data").mkdir(exist_ok=True)
     (folder / "data/train.jsonl").write_text("".join(f'{{"text": "Row {number}"}}\n' for number in range(7)))
-    flags = ["sft", "--model_name_or_path", checkpoint(), "--dataset_name", str(folder / "data"), "--use_cpu"]
+    flags = ["sft", "--model_name_or_path", checkpoint(), "--dataset_name", str(folder / "data")]
+    flags += ["--use_cpu"] if torch.cuda.is_available() else []  # without a GPU, several processes need no flag
     flags += f"--max_steps {steps} --per_device_train_batch_size 1 --learning_rate 0.01 --bf16 false".split()
     flags += "--report_to none --save_strategy no --logging_steps 1 --disable_tqdm true".split()
     flags += ["--nproc_per_node", "2", "--local_addr", "127.0.0.1"] if processes > 1 else []

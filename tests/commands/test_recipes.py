@@ -23,10 +23,10 @@ def test_one_launch_names_every_wrong_key(recipe, caplog):
     with pytest.raises(SystemExit) as stopped:
         main(["dpo", *recipe(text), "--evaluate_now"])
     lines = dict(line.split(" ", 2)[1:] for line in stopped.value.code.splitlines())
-    assert lines.pop("--max_prompt_length").startswith("was removed from trl. Prompts are no longer cut")
-    assert "`hub_revision`" in lines.pop("--hub_model_revision") and "`datasets:`" in lines.pop("--dataset_mixture")
     assert lines.pop("--max_lenght").endswith("Did you mean --max_length?")
-    assert list(lines) == ["--max_answer_length", "--evaluate_now"] and "Did you mean" not in str(lines)
+    gone = ["--max_prompt_length", "--hub_model_revision", "--dataset_mixture", "--max_answer_length"]
+    assert list(lines) == [*gone, "--evaluate_now"]
+    assert all("It may have been removed" in line for line in lines.values())
     assert "`torch_dtype` is now called `dtype`" in caplog.text
 
 

@@ -1,6 +1,7 @@
 """The model sees the image that a row has, where the row has it, and in every command."""
 
 import json
+import shutil
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 from threading import Thread
@@ -12,8 +13,8 @@ from peft import LoraConfig
 from PIL import Image
 from transformers import AutoProcessor, GenerationMixin
 
-from tests.support.tiny_checkpoints import EOS, assistant, checkpoint, image, load, user
-from tests.support.tiny_families import family_checkpoint
+from tests.support.tiny_checkpoints import EOS, assistant, chat_prompt, checkpoint, image, load, user
+from tests.support.tiny_families import family_checkpoint, template
 from tests.support.trainers import build, texts
 from trl.cli import main
 from trl.data_files import load_data_file
@@ -107,17 +108,33 @@ def test_special_tokens_inside_an_answer_are_its_text(monkeypatch):
     assert (line["completion"], line["completion_reward"]) == (assistant(box), 1)
 
 
-def test_a_kept_row_trains_the_tokens_that_were_sampled(monkeypatch):
-    model, tokenizer = (
-        family_checkpoint("smolvlm"),
-        AutoProcessor.from_pretrained(family_checkpoint("smolvlm")).tokenizer,
-    )
-    sampled = tokenizer.encode(f" A door.{tokenizer.eos_token}", add_special_tokens=False)
-    saying(monkeypatch, sampled)
+@pytest.mark.parametrize("name", ["idefics2", "idefics3", "llava_next", "smolvlm", "smolvlm_v2"])
+def test_a_kept_row_trains_the_tokens_that_were_sampled(monkeypatch, name):
+    """These templates take only parts. tests/evaluation/test_kept_rows.py has the others."""
+    model = str(shutil.copytree(family_checkpoint("smolvlm"), "model"))
+    processor = AutoProcessor.from_pretrained(model)
+    processor.chat_template = template(name)
+    processor.save_pretrained(model)
+    sampled = processor.tokenizer.encode(" A door.", add_special_tokens=False)
+    saying(monkeypatch, [*sampled, processor.tokenizer.eos_token_id])
     run("generate", ROW | {"image": "door.png"}, "--reward_funcs", "exact_match", "--keep", "best", model=model)
     trainer = build("sft", load_data_file("out.jsonl"), model)
     labels = trainer.data_collator(list(trainer.train_dataset))["labels"]
     assert labels[labels != -100].tolist()[: len(sampled)] == sampled
+
+
+def test_a_collator_that_leaves_the_answer_out_is_found():
+    processor = load("qwen2_vl")[1]
+
+    def collate(rows):
+        prompts = [chat_prompt("<|vision_start|><|image_pad|><|vision_end|>" + row["question"]) for row in rows]
+        batch = processor(text=prompts, images=[Image.open(row["image"]) for row in rows], return_tensors="pt")
+        return {**batch, "labels": batch["input_ids"]}
+
+    row = {"prompt": user(ROW["question"]), "completion": assistant(ROW["answer"]), "image": "door.png"} | ROW
+    options = {"data_collator": collate, "remove_unused_columns": False}
+    findings = build("sft", [row], checkpoint("qwen2_vl"), **options).check_labels().findings
+    assert any(item.code == "content_lost" and "its answer is not among" in item.message for item in findings)
 
 
 def first_batch(name, row, model=None, **options):

@@ -146,6 +146,13 @@ def test_a_metric_is_of_the_whole_set(tmp_path, monkeypatch):
     assert summary["intervals"]["recall"]["low"] < 0.5 < summary["intervals"]["recall"]["high"]
 
 
+def test_a_metric_cannot_take_the_place_of_the_loss(tmp_path, monkeypatch, capsys):
+    (tmp_path / "mine.py").write_text("def loss(predictions, references):\n    return 7\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert evaluate(tmp_path, [{"question": "Why?", "answer": "So."}], "--generation_metrics", "mine.loss") == 1
+    assert "Two metrics are named ['loss']" in capsys.readouterr().err
+
+
 def test_a_baselines_saved_rows_give_what_the_model_gives(tmp_path, capsys):
     rows = [{"question": question, "answer": "An oak."[at:]} for at, question in enumerate(QUESTIONS)]
     other = checkpoint(hidden_size=16)

@@ -155,8 +155,9 @@ def loss_in(folder):
     return json.loads(Path(folder, "metrics.json").read_text())["metrics"]["loss"]
 
 
-def test_a_training_config_scores_a_qlora_on_its_quantized_base():
-    pytest.importorskip("bitsandbytes")
+def test_a_training_config_scores_a_qlora_on_its_quantized_base(monkeypatch):
+    modules = pytest.importorskip("bitsandbytes").nn.modules
+    monkeypatch.setattr(modules, "has_avx512bf16", lambda: False)  # that kernel takes no layer as small as these
     adapter()
     quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     base = AutoModelForCausalLM.from_pretrained("base", quantization_config=quantization)

@@ -211,6 +211,14 @@ def test_scores_worked_by_hand():
     assert bleu(["a b c d"], ["a b c d e"]) == pytest.approx(100 * math.exp(1 - 5 / 4))
 
 
+def test_a_row_that_a_metric_cannot_score_is_named_and_left_out(caplog):
+    def halves(predictions, references, id):
+        return [math.nan if number == 3 else number / 2 for number in id]
+
+    assert trainer_for(generation_metrics=[halves]).evaluate()["eval_halves"] == (0 + 1 + 2 + 4) / 2 / 4
+    assert "NaN in 1 row (3)" in caplog.text
+
+
 def test_a_custom_metric_picks_the_best_model_and_stops_early():
     scores = iter([1, 3, 2, 9])
     trainer = trainer_for(

@@ -1,6 +1,5 @@
 """Tell an adapter's folder from a model's, and load it as its base with the adapter on it, ready to train."""
 
-import functools
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -9,6 +8,7 @@ from typing import Any
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig, PreTrainedModel
 from transformers.utils import cached_file, is_peft_available
 
+from ..common.wrapping import Function, around
 from .saving import MAGNITUDE
 
 
@@ -120,16 +120,12 @@ def load_adapter_folder(folder: str, architecture: Any, load_base: Callable[...,
     return model
 
 
-def takes_adapter_folders(create: Callable[..., Any]) -> Callable[..., Any]:
+@around
+def takes_adapter_folders(create: Function, model_id: str, architecture: Any = None, **kwargs: Any) -> Any:
     """Decorates the function that loads a model from a path."""
-
-    @functools.wraps(create)
-    def wrapper(model_id: str, architecture: Any = None, **kwargs: Any) -> Any:
-        if is_adapter_folder(model_id, **hub_options(kwargs)):
-            return load_adapter_folder(model_id, architecture, wrapper, **kwargs)
-        model = create(model_id, architecture, **kwargs)
-        if kwargs.get("revision") not in (None, "main"):
-            model.base_revision = kwargs["revision"]  # for an adapter on it to name
-        return model
-
-    return wrapper
+    if is_adapter_folder(model_id, **hub_options(kwargs)):
+        return load_adapter_folder(model_id, architecture, takes_adapter_folders(create), **kwargs)
+    model = create(model_id, architecture, **kwargs)
+    if kwargs.get("revision") not in (None, "main"):
+        model.base_revision = kwargs["revision"]  # for an adapter on it to name
+    return model

@@ -18,9 +18,8 @@ from transformers import AutoConfig, PreTrainedModel, TrainingArguments
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 from trl.trainer.utils import maybe_gather_lm_head_ctx
 
-from ..common.codes import Fault
 from ..common.escaping import warn
-from ..common.findings import Findings
+from ..common.findings import Fault, Findings
 from ..data.layouts.storage import Data, is_readable, may_hold
 from ..data.media.scanning import undecoded
 from ..data.task import Task

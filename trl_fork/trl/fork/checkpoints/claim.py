@@ -106,7 +106,7 @@ class Claim:
         except Timeout:
             raise FolderInUse(
                 f"Another run is training into {self.folder.root}. Give another `output_dir`. If the two were meant to be "
-                "one run, launch them with --nnodes and --node_rank on several nodes, or with --use_cpu without a GPU."
+                "one run, launch them with --nnodes and --node_rank on several nodes, or with `use_cpu` without a GPU."
             ) from None
         self._lock = lock
 

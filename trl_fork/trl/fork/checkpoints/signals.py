@@ -1,6 +1,5 @@
 """Pass the signals that stop a run on from the launcher to its scripts, and wait for them."""
 
-import functools
 import logging
 import os
 import shlex
@@ -9,7 +8,6 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +15,7 @@ from typing import Any
 
 import psutil
 
+from ..common.wrapping import Function, around
 from .launch import COMMAND, LAUNCH_FILE
 
 
@@ -59,44 +58,40 @@ def launch_with_accelerate(args: Any) -> None:
             raise SystemExit(error.returncode) from None
 
 
-def passes_signals_on(launch: Callable[..., int]) -> Callable[..., int]:
+@around
+def passes_signals_on(launch: Function, command: Any, args: Any, context: Any) -> int:
     """Decorates the command that launches a script."""
+    received: list[tuple[int, float]] = []
 
-    @functools.wraps(launch)
-    def wrapper(command: Any, args: Any, context: Any) -> int:
-        received: list[tuple[int, float]] = []
+    def handle(number: int, frame: object) -> None:
+        received.append((number, time.monotonic()))
+        if len(received) == 1 and _signal_children(number):
+            logging.disable(logging.ERROR)  # torchrun would report the stop as a failure
+        elif len(received) == 1 or received[-1][1] > received[0][1] + ECHO_SECONDS:
+            end_now(128 + number)
 
-        def handle(number: int, frame: object) -> None:
-            received.append((number, time.monotonic()))
-            if len(received) == 1 and _signal_children(number):
-                logging.disable(logging.ERROR)  # torchrun would report the stop as a failure
-            elif len(received) == 1 or received[-1][1] > received[0][1] + ECHO_SECONDS:
-                end_now(128 + number)
-
-        # On Windows, no other process can write to a temporary file that is open
-        with tempfile.TemporaryDirectory(prefix="trl-launch-") as folder:
-            file = Path(folder, "signal")
-            file.touch()
-            added = {LAUNCHER: str(os.getpid()), LAUNCH_FILE: str(file), COMMAND: shlex.join(["trl", *context.argv])}
-            # torchrun would take these signals itself, and kill its workers after 30 seconds
-            added["PET_SIGNALS_TO_HANDLE"] = os.environ.get("PET_SIGNALS_TO_HANDLE", "SIGQUIT")
-            if any(word.replace("-", "_").startswith("__max_restarts") for word in context.argv):
-                # In torchrun's own store, a restarted worker may find the address of a dead one
-                added["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-            os.environ.update(added)
-            is_main = threading.current_thread() is threading.main_thread()
-            handlers = {number: signal.signal(number, handle) for number in stop_signals() if is_main}
-            try:
-                code = launch(command, args, context)
-                return 128 + int(stopped_by) if (stopped_by := file.read_text()) else code
-            except (Exception, SystemExit):
-                if not received:
-                    raise
-                return 128 + received[0][0]
-            finally:
-                for number, handler in handlers.items():
-                    signal.signal(number, handler)
-                for name in added:
-                    del os.environ[name]
-
-    return wrapper
+    # On Windows, no other process can write to a temporary file that is open
+    with tempfile.TemporaryDirectory(prefix="trl-launch-") as folder:
+        file = Path(folder, "signal")
+        file.touch()
+        added = {LAUNCHER: str(os.getpid()), LAUNCH_FILE: str(file), COMMAND: shlex.join(["trl", *context.argv])}
+        # torchrun would take these signals itself, and kill its workers after 30 seconds
+        added["PET_SIGNALS_TO_HANDLE"] = os.environ.get("PET_SIGNALS_TO_HANDLE", "SIGQUIT")
+        if any(word.replace("-", "_").startswith("__max_restarts") for word in context.argv):
+            # In torchrun's own store, a restarted worker may find the address of a dead one
+            added["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+        os.environ.update(added)
+        is_main = threading.current_thread() is threading.main_thread()
+        handlers = {number: signal.signal(number, handle) for number in stop_signals() if is_main}
+        try:
+            code = launch(command, args, context)
+            return 128 + int(stopped_by) if (stopped_by := file.read_text()) else code
+        except (Exception, SystemExit):
+            if not received:
+                raise
+            return 128 + received[0][0]
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+            for name in added:
+                del os.environ[name]

@@ -1,7 +1,6 @@
 """`trl check-labels`: build the trainer that a training command would build, without weights."""
 
 import json
-import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,6 @@ from typing import Any
 
 import torch
 import transformers
-from jinja2 import TemplateError
 from transformers import PreTrainedModel
 from transformers.utils import cached_file
 
@@ -31,7 +29,6 @@ from trl import (
 from ..adapters.loading import is_adapter_folder
 from ..adapters.stages import load_processor
 from ..checks.labels.report import LabelReport
-from ..common.escaping import error_text
 from ..common.options import option
 from ..tokens.render import ProcessingClass
 from .data_options import FileParser, FileScriptArguments
@@ -124,7 +121,7 @@ def _write(path: Path, reports: list[LabelReport]) -> None:
     path.write_text(json.dumps(train | {"findings": findings, "eval": evals}, indent=2) + "\n", encoding="utf-8")
 
 
-def _check(argv: list[str]) -> list[LabelReport]:
+def main(argv: list[str]) -> int:
     script_args, args, model_args, mixture, rest, parser = _parse(argv, "sft")
     if (folder := model_args.model_name_or_path) is None:
         raise ValueError("There is no model. Give --model_name_or_path; its weights are not loaded.")
@@ -156,13 +153,4 @@ def _check(argv: list[str]) -> list[LabelReport]:
         reports = trainer.show_labels()
     if script_args.report_json:
         _write(Path(script_args.report_json), reports)
-    return reports
-
-
-def main(argv: list[str]) -> int:
-    try:
-        reports = _check(argv)
-    except (OSError, ValueError, TemplateError) as error:
-        sys.stderr.write(error_text(error))
-        return 1
     return int(any(report.errors for report in reports))

@@ -1,15 +1,19 @@
 """The data options of every command, and how the command line and a config settle them."""
 
 import argparse
+import os
 from argparse import ArgumentParser
-from collections.abc import Callable
 from dataclasses import dataclass, fields
-from functools import wraps
 from typing import Any
 
-from trl.scripts.utils import ScriptArguments, TrlParser
+import torch
+
+from trl.scripts.utils import DatasetConfig, ScriptArguments, TrlParser
 
 from ..common.options import option
+from ..common.wrapping import Function, around
+from ..data.files.loader import is_data_file
+from ..data.sources.sources import Entry
 from .older_options import add_older_names
 
 
@@ -57,8 +61,6 @@ def opening(parser: ArgumentParser) -> str:
 
 
 def is_file(name: str | None) -> bool:
-    from ..data.files.loader import is_data_file
-
     return bool(name and is_data_file(name))
 
 
@@ -98,9 +100,7 @@ class FileScriptArguments(ScriptArguments):
     )
 
 
-def entry_of(given: Any) -> Any:
-    from ..data.sources.sources import Entry
-
+def entry_of(given: DatasetConfig | dict[str, Any] | str) -> Entry:
     if not isinstance(given, dict | str):
         return Entry(**vars(given))
     given = {"path": given} if isinstance(given, str) else given
@@ -169,6 +169,8 @@ class FileParser(TrlParser):
             options.dataset_name = names[0] if len(names) == 1 else None
             options.datasets = options.datasets or (names if len(names) > 1 else [])
         options.datasets = list(map(entry_of, options.datasets))
+        if "use_cpu" in options and "RANK" in os.environ and not torch.accelerator.is_available():
+            options.use_cpu = True  # or each process would train a model of its own
         has_eval_rows = options.dataset_eval_file or options.test_split_size is not None
         if not has_eval_rows or "eval_strategy" not in options:
             return options, rest
@@ -184,15 +186,11 @@ class FileParser(TrlParser):
         return options, rest
 
 
-def with_data_options(make_parser: Callable[..., TrlParser]) -> Callable[..., TrlParser]:
+@around
+def with_data_options(make_parser: Function, subparsers: Any = None, prog: str | None = None) -> TrlParser:
     """Decorate a training script's `make_parser`, so that it returns a `FileParser` with our data options."""
-
-    @wraps(make_parser)
-    def make(subparsers: Any = None, prog: str | None = None) -> TrlParser:
-        parser = make_parser(subparsers, prog)
-        if subparsers is not None:
-            return parser
-        groups = [FileScriptArguments if group is ScriptArguments else group for group in parser.dataclass_types]
-        return FileParser(groups, prog=prog)
-
-    return make
+    parser = make_parser(subparsers, prog)
+    if subparsers is not None:
+        return parser
+    groups = [FileScriptArguments if group is ScriptArguments else group for group in parser.dataclass_types]
+    return FileParser(groups, prog=prog)

@@ -1,7 +1,6 @@
 """`trl evaluate`: score a saved model or adapter on answers, pairs or prompts."""
 
 import math
-import sys
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,8 +16,8 @@ from ..data.files.loader import is_data_file
 from ..data.task import Task
 from ..evaluation import measures
 from ..evaluation.candidate import Candidate, is_reward_model
-from ..evaluation.files import RESULT_FILES, holds_results, read_results, write_results
 from ..evaluation.metrics import resolve_metrics
+from ..evaluation.output import RESULT_FILES, holds_results, read_results, write_results
 from ..evaluation.results import Result, add_scores, compare, summary_of
 from ..evaluation.rows import EvalRows, has_answer, refuse_some_answers, without_bad_answers
 from ..evaluation.versions import function_version, model_version
@@ -143,7 +142,3 @@ def evaluate(options: EvaluateArguments, mixture: DatasetMixtureConfig) -> str:
 
 def main(argv: list[str]) -> int:
     return run_command("evaluate", EvaluateArguments, evaluate, argv)
-
-
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))

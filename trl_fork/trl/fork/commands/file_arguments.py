@@ -7,9 +7,20 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from trl.scripts.utils import ScriptArguments
+from trl.scripts.utils import DatasetMixtureConfig, ScriptArguments
 
+from ..checkpoints.folder import may_have_other_draw
 from ..common.escaping import warn
+from ..common.findings import SKIPPED_ROWS, Findings, refuse
+from ..data.layouts.known import TEMPLATED, as_passed
+from ..data.layouts.reader import Reader
+from ..data.layouts.storage import column_names
+from ..data.layouts.transforms import Transform
+from ..data.sources.draw import Draw
+from ..data.sources.mixture import joined, mix
+from ..data.sources.sources import Entry, Loading
+from ..data.task import Task
+from ..evaluation.calling import refuse_missing_arguments
 from .data_options import FileScriptArguments, entry_of, is_file
 from .functions import METRICS, load_function, load_reward_function
 
@@ -22,7 +33,7 @@ def _is_local(name: str | None) -> bool:
     return is_file(name) or (name is not None and Path(name).expanduser().is_dir())
 
 
-def names_files(script_args: ScriptArguments, dataset_args: Any) -> bool:
+def names_files(script_args: ScriptArguments, dataset_args: DatasetMixtureConfig) -> bool:
     """Whether `load_files` loads the data: anything local, a mixture, or a dataset with one of our options."""
     name = script_args.dataset_name
     if dataset_args.datasets or _is_local(name):
@@ -34,9 +45,7 @@ def names_files(script_args: ScriptArguments, dataset_args: Any) -> bool:
     return bool(name) and any(option is not None for option in options)
 
 
-def warn_of_other_draw(model: str, script_args: ScriptArguments, mixture: Any) -> None:
-    from ..checkpoints.folder import may_have_other_draw
-
+def warn_of_other_draw(model: str, script_args: ScriptArguments, mixture: DatasetMixtureConfig) -> None:
     is_drawn = mixture.test_split_size is not None or getattr(script_args, "skip_rows", None) is not None
     if is_drawn and may_have_other_draw(model):
         warn(
@@ -59,9 +68,7 @@ def _system_prompt(given: str) -> str:
     return given
 
 
-def _entries(script_args: ScriptArguments, mixture: Any) -> list[Any]:
-    from ..data.sources.sources import Entry
-
+def _entries(script_args: ScriptArguments, mixture: DatasetMixtureConfig) -> list[Entry]:
     if not (mixture.datasets or script_args.dataset_name):
         raise ValueError("There is no dataset. Give --dataset_name, or `datasets` in the --config file.")
     if not mixture.datasets:
@@ -74,13 +81,7 @@ def _entries(script_args: ScriptArguments, mixture: Any) -> list[Any]:
     return entries
 
 
-def _loading(options: FileScriptArguments, args: Any, reader: Any, mixture: Any) -> Any:
-    from ..common.findings import Findings
-    from ..data.layouts.known import TEMPLATED
-    from ..data.layouts.transforms import Transform
-    from ..data.sources.draw import Draw
-    from ..data.sources.sources import Loading
-
+def _loading(options: FileScriptArguments, args: Any, reader: Reader, mixture: DatasetMixtureConfig) -> Loading:
     texts = {"question": options.prompt_template, "answer": options.answer_template}
     templates = {name: text for name, text in texts.items() if text is not None}
     if templates:
@@ -99,21 +100,16 @@ def _loading(options: FileScriptArguments, args: Any, reader: Any, mixture: Any)
     )
 
 
-def fits_task(task: str, script_args: FileScriptArguments, args: Any, mixture: Any) -> bool:
+def fits_task(task: str, script_args: FileScriptArguments, args: Any, mixture: DatasetMixtureConfig) -> bool:
     """Whether the first source has a layout that `task` reads."""
-    from ..data.layouts.reader import Reader
-    from ..data.task import Task
-
     entry = _entries(script_args, mixture)[0]
     reader = Reader(Task.GRPO, args.dataset_columns, args.dataset_text_field)
     loading = _loading(script_args, args, reader, mixture).for_entry(entry)
     return replace(loading, reader=loading.reader.for_task(Task(task))).fits(entry)
 
 
-def _eval_entry(options: FileScriptArguments, mixture: Any, evaluates: bool) -> Any:
+def _eval_entry(options: FileScriptArguments, mixture: DatasetMixtureConfig, evaluates: bool) -> Entry | None:
     """The source of the eval rows, unless they are held out or there are none."""
-    from ..data.sources.sources import Entry
-
     if options.dataset_eval_file:
         return Entry(options.dataset_eval_file)
     if not evaluates or mixture.test_split_size is not None:
@@ -127,7 +123,7 @@ def _eval_entry(options: FileScriptArguments, mixture: Any, evaluates: bool) -> 
     return None
 
 
-def _refuse_clashes(options: FileScriptArguments, mixture: Any, entries: list[Any]) -> None:
+def _refuse_clashes(options: FileScriptArguments, mixture: DatasetMixtureConfig, entries: list[Entry]) -> None:
     if options.dataset_eval_file and mixture.test_split_size is not None:
         raise ValueError("give --dataset_eval_file or --test_split_size, not both.")
     if mixture.datasets and options.dataset_name:
@@ -138,21 +134,18 @@ def _refuse_clashes(options: FileScriptArguments, mixture: Any, entries: list[An
 
 
 def load_rows(
-    script_args: ScriptArguments, args: Any, task: str, mixture: Any, name: str = "train", keeps_given: bool = False
+    script_args: ScriptArguments,
+    args: Any,
+    task: str,
+    mixture: DatasetMixtureConfig,
+    name: str = "train",
+    keeps_given: bool = False,
 ) -> tuple[Any, Any]:
     """
     Return the rows to train on and those to evaluate on, if any. Every command gets its data from here.
 
     `args` gets the text of the system prompt, and `script_args` the `findings`.
     """
-    from ..common.findings import refuse
-    from ..data.layouts.known import as_passed
-    from ..data.layouts.reader import Reader
-    from ..data.layouts.storage import column_names
-    from ..data.sources.draw import Draw
-    from ..data.sources.mixture import joined, mix
-    from ..evaluation.calling import refuse_missing_arguments
-
     names = {item.name for item in fields(FileScriptArguments)}
     options = FileScriptArguments(**{key: value for key, value in vars(script_args).items() if key in names})
     entries, reward_names = _entries(options, mixture), getattr(script_args, "reward_funcs", None) or ()
@@ -177,10 +170,10 @@ def load_rows(
     return mixed.train, test
 
 
-def load_files(script_args: ScriptArguments, training_args: Any, task: str, mixture: Any) -> dict[str, Any]:
+def load_files(
+    script_args: ScriptArguments, training_args: Any, task: str, mixture: DatasetMixtureConfig
+) -> dict[str, Any]:
     """Return the train and eval datasets under the script's split names, or exit with a message."""
-    from ..common.findings import SKIPPED_ROWS
-
     train, test = script_args.dataset_train_split, script_args.dataset_test_split
     if train == test and (getattr(script_args, "dataset_eval_file", None) or mixture.test_split_size is not None):
         raise SystemExit("error: --dataset_train_split and --dataset_test_split must differ.")
@@ -194,7 +187,9 @@ def load_files(script_args: ScriptArguments, training_args: Any, task: str, mixt
     return {train: train_dataset} | ({} if eval_dataset is None or test == train else {test: eval_dataset})
 
 
-def load_splits(script_args: FileScriptArguments, args: Any, mixture: Any, task: str) -> tuple[Any, Any]:
+def load_splits(
+    script_args: FileScriptArguments, args: Any, mixture: DatasetMixtureConfig, task: str
+) -> tuple[Any, Any]:
     """Return the train dataset and, if there is evaluation, the eval dataset, from wherever the arguments name."""
     names_files(script_args, mixture)
     splits = load_files(script_args, args, task, mixture)

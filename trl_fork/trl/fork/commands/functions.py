@@ -9,6 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from trl import rewards
+
+from ..evaluation.calling import MetricReward
+
 
 # The generation metrics that can be named as rewards
 METRICS = ("exact_match", "chrf", "bleu", "rouge_l")
@@ -42,11 +46,7 @@ def load_function(name: str, kind: str = "function") -> Callable[..., Any]:
 
 def load_reward_function(name: str) -> Callable[..., Any]:
     """As `load_function`, or one of trl's own or a generation metric by its name."""
-    from trl import rewards
-
     if name in METRICS:
-        from ..evaluation.calling import MetricReward
-
         return MetricReward(name)
     if name == "get_soft_overlong_punishment":
         return rewards.get_soft_overlong_punishment(max_completion_len=1280, soft_punish_cache=256)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,7 +24,6 @@ from ..evaluation.measures import Measures, by_window, rewards_of
 from ..evaluation.metrics import scored_text
 from ..evaluation.output import Record, apart_from, write_csv, write_jsonl
 from ..evaluation.questions import Question, QuestionBuilder
-from ..evaluation.responses import ResponseParser
 from ..evaluation.rows import EvalRows, given
 from .inference import InferenceArguments, Job, run_command
 
@@ -78,29 +76,21 @@ def _total(rewards: Measures, at: int, count: int) -> float | None:
     return sum(own) if own and None not in own and math.isfinite(sum(own)) else None
 
 
-def _completion(parser: ResponseParser, question: Question, answer: Answer) -> Any:
-    """An answer as a row to train on has it."""
-    example = question.encoded.example
-    turn = parser.turn(answer.ids, question.prompt.ids, example.template_kwargs.get("tools"))
-    turn = turn if answer.reasoning or "tool_calls" in turn else turn | {"content": answer.text}
-    return [turn | {"content": turn["content"].removeprefix(parser.lead)}] if example.is_chat else turn["content"]
-
-
-def _own_answer(candidate: Candidate, row: Row, question: Question) -> tuple[Any, Answer]:
-    """A row's own answer, as a row to train on has it and as the model would write it."""
+def _own_answer(candidate: Candidate, row: Row, question: Question) -> Answer:
+    """A row's own answer, as the model would write it."""
     example, turn = question.encoded.example, json.loads(row[REFERENCE])
     completion = [{"role": "assistant"} | turn] if example.is_chat else turn["content"]
     encoded = candidate.renderer(replace(example, answers=[completion]))
     ids = encoded.sequences[0].ids[encoded.prompt_length :]
     stops = stop_token_ids(candidate.model, candidate.renderer.tokenizer)
     length = next((at + 1 for at, token in enumerate(ids) if token in stops), None)
-    return completion, Answer(ids[:length], scored_text(turn), False)
+    return Answer(ids[:length], scored_text(turn), completion)
 
 
 def _sample(job: Job, candidate: Candidate, reward_model: Candidate | None, rows: list[Row]) -> Measures:
     """Return columns with a value for each answer."""
     options: Any = job.options
-    count, parser = options.num_generations, ResponseParser(candidate.renderer)
+    count = options.num_generations
     questions = QuestionBuilder(candidate.renderer, Task.GRPO, needs_reference=False).of_rows(rows, "input")
     answers = candidate.answers(questions, count)
     rewards = rewards_of(rows, questions, answers, candidate.renderer, job.functions, reward_model)
@@ -110,11 +100,11 @@ def _sample(job: Job, candidate: Candidate, reward_model: Candidate | None, rows
     columns |= {"reward": [_total(rewards, at, count) for at in range(len(answers))]} if rewards else {}
     columns |= rewards if len(rewards) > 1 else {}
     if options.keep != "all":
-        columns["completion"] = [_completion(parser, questions[at // count], item) for at, item in enumerate(answers)]
+        columns["completion"] = [answer.completion for answer in answers]
     if options.chosen == "answer":
-        completions, own = zip(*map(partial(_own_answer, candidate), rows, questions), strict=True)
-        rewards = rewards_of(rows, questions, list(own), candidate.renderer, job.functions, reward_model)
-        columns["own"] = [(completion, _total(rewards, at, 1), False) for at, completion in enumerate(completions)]
+        own = list(map(partial(_own_answer, candidate), rows, questions))
+        rewards = rewards_of(rows, questions, own, candidate.renderer, job.functions, reward_model)
+        columns["own"] = [(answer.completion, _total(rewards, at, 1), False) for at, answer in enumerate(own)]
     return columns | {"is_cut": [answer.hit_limit for answer in answers]}
 
 
@@ -198,7 +188,3 @@ def generate(options: GenerateArguments, mixture: DatasetMixtureConfig) -> str:
 
 def main(argv: list[str]) -> int:
     return run_command("generate", GenerateArguments, generate, argv)
-
-
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))

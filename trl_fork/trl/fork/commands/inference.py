@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from accelerate import PartialState
 from torch.distributed import run as torchrun
+from torch.utils._pytree import tree_leaves
 from transformers import AutoTokenizer
 
 from trl.cli.commands import get_commands
@@ -20,7 +21,6 @@ from trl.scripts.utils import DatasetMixtureConfig
 from trl.trainer.model_config import ModelConfig
 from trl.trainer.utils import get_quantization_config
 
-from ..common.escaping import error_text
 from ..common.options import option
 from ..data.files.loader import paths_of
 from ..data.layouts.known import TOKENS
@@ -74,13 +74,6 @@ class InferenceArguments(FileScriptArguments):
         for name in ("dataset_columns", "generation_kwargs"):
             if isinstance(getattr(self, name), str):
                 setattr(self, name, json.loads(getattr(self, name)))
-
-
-def _listed(files: Any) -> list[str]:
-    """`data_files` may be a name, a list of them, or either for each split."""
-    if isinstance(files, dict):
-        return [name for value in files.values() for name in _listed(value)]
-    return [files] if isinstance(files, str) else list(files or ())
 
 
 def _chat_template(name: str | None) -> str | None:
@@ -146,7 +139,7 @@ class Job:
     def _inputs(self) -> set[Path]:
         options = self.options
         names = [options.dataset_name, options.dataset_eval_file, *(entry.path for entry in self.mixture.datasets)]
-        names += [file for entry in self.mixture.datasets for file in _listed(entry.data_files)]
+        names += tree_leaves([entry.data_files for entry in self.mixture.datasets])
         patterns = [os.path.join(name, "**") if os.path.isdir(name) else name for name in names if name]
         return {path.resolve() for pattern in patterns for path in paths_of(pattern)}
 
@@ -188,16 +181,12 @@ def _parse(name: str, kind: type, argv: list[str]) -> tuple[Any, DatasetMixtureC
 
 def run_command(name: str, kind: type, work: Callable[[Any, DatasetMixtureConfig], str], argv: list[str]) -> int:
     """Parse `argv` into `kind`, run `work` on each process, and print what it returns. Return the exit code."""
-    try:
-        options, mixture = _parse(name, kind, argv)
-        if options.nproc_per_node > 1 and "RANK" not in os.environ:
-            launch = ["--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={options.nproc_per_node}"]
-            torchrun.main([*launch, "--module", f"{__package__}.{name}", *argv])
-            return 0
-        report = work(options, mixture)
-    except (ImportError, OSError, ValueError) as error:
-        sys.stderr.write(error_text(error))
-        return 1
+    options, mixture = _parse(name, kind, argv)
+    if options.nproc_per_node > 1 and "RANK" not in os.environ:
+        launch = ["--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={options.nproc_per_node}"]
+        torchrun.main([*launch, "--module", "trl.cli.main", name, *argv])
+        return 0
+    report = work(options, mixture)
     state = PartialState()
     if state.is_main_process:
         sys.stdout.write(report + "\n")

@@ -122,10 +122,6 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--trust_remote_code", action="store_true", help="Run the base's own modeling code.")
     parser.add_argument("--token", "--hub_token", help="For a gated or private base. By default, that of your login.")
     args = parser.parse_args(argv)
-    try:
-        comparison = merge(args.model_name_or_path, args.output_dir, args.dtype, args.trust_remote_code, args.token)
-    except (OSError, ValueError) as error:
-        sys.stderr.write(escape(f"error: {error}") + "\n")
-        return 1
+    comparison = merge(args.model_name_or_path, args.output_dir, args.dtype, args.trust_remote_code, args.token)
     sys.stdout.write(escape(f"Wrote the merged model to {args.output_dir}. {comparison}") + "\n")
     return 0

@@ -1,10 +1,15 @@
 """The commands that the fork adds to `trl`, beside the training ones."""
 
 import importlib
+import sys
 from argparse import Namespace
 from typing import Any
 
+from jinja2 import TemplateError
+
 from trl.cli.commands.base import Command, CommandContext
+
+from ..common.escaping import error_text
 
 
 _HELP = {
@@ -23,7 +28,11 @@ class ModuleCommand(Command):
 
     def run(self, args: Namespace, context: CommandContext) -> int:
         module = importlib.import_module(f".{self.name.replace('-', '_')}", __package__)
-        return module.main(context.argv_after(self.name))
+        try:
+            return module.main(context.argv_after(self.name))
+        except (ImportError, OSError, ValueError, TemplateError) as error:
+            sys.stderr.write(error_text(error))
+            return 1
 
 
 def fork_commands() -> list[Command]:

@@ -17,7 +17,6 @@ from ..adapters.loading import is_adapter_folder
 from ..checkpoints.claim import Claim, chosen_folder, start_of
 from ..checkpoints.folder import OutputFolder
 from ..common.escaping import escape
-from .older_options import fate_of
 
 
 def _fail(*messages: str) -> NoReturn:
@@ -26,11 +25,9 @@ def _fail(*messages: str) -> NoReturn:
 
 def _unknown(flag: str, known: list[str], command: str) -> str:
     name = flag.lstrip("-").lower().replace("-", "_")
-    if fate := fate_of(name):
-        return f"{flag} {fate}"
     # Only a typo gets a hint, since an option of a similar name may do something else
     close = difflib.get_close_matches(name, [other for other in known if abs(len(other) - len(name)) <= 2], 1, 0.85)
-    remedy = f"Did you mean --{close[0]}?" if close else f"`{command} --help` lists them."
+    remedy = f"Did you mean --{close[0]}?" if close else f"It may have been removed: `{command} --help` has today's."
     return f"{flag[:80]} is not an option, as a flag or in a --config file. {remedy}"
 
 

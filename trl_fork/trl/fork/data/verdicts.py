@@ -14,8 +14,7 @@ import pyarrow.compute as pc
 from datasets import Dataset, Features, IterableDataset, Value
 from datasets.fingerprint import Hasher
 
-from ..common.codes import BAD, Fault
-from ..common.findings import Findings
+from ..common.findings import BAD, Fault, Findings
 from ..common.origins import ORIGIN, Origin
 from .layouts.storage import Data, column_names, rows_of, tables, with_columns, without
 from .media.rows import Row

@@ -17,6 +17,7 @@ from .responses import ResponseParser
 
 RewardFunction = Callable[..., Any]
 
+REWARD = "reward/"  # before the name of each, among the scores
 _ENDING = 16  # tokens
 _ALWAYS_GIVEN = "prompts prompt_endings completions completion_ids trainer_state log_extra log_metric".split()
 

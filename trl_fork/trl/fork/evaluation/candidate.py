@@ -1,7 +1,7 @@
 """A model as a server would load it, and what it makes of some rows."""
 
 import json
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -41,7 +41,7 @@ from .rows import EvalRows
 from .versions import model_version
 
 
-Origins = list[Origin | None]
+Origins = Sequence[Origin | None]
 
 
 def is_reward_model(path: str) -> bool:

@@ -9,9 +9,12 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from ..common.isolation import stop_token_ids
 from ..compute.passes.inference import Inference
+from ..data.example import Content
+from ..data.layouts.turns import reasoning_of
 from ..tokens.collate import TRAINED, Batcher
 from ..tokens.render import Renderer
 from .loop import Loop
+from .metrics import scored_text
 from .questions import Question
 from .responses import ResponseParser
 
@@ -21,11 +24,15 @@ DEFAULT_MAX_NEW_TOKENS = 256
 
 @dataclass
 class Answer:
-    """`ids` end with the stop token, if there was one. `text` has neither that nor the `reasoning`."""
+    """
+    `ids` end with the stop token, if there was one. `text` has neither that nor the `reasoning`. `completion` is the
+    answer as a row to train on has it.
+    """
 
     ids: list[int]
     text: str
-    hit_limit: bool
+    completion: Content
+    hit_limit: bool = False
     reasoning: str | None = None
 
 
@@ -59,22 +66,20 @@ def _inputs(renderer: Renderer, questions: list[Question]) -> dict[str, Any]:
 def _answer(ids: list[int], config: GenerationConfig, question: Question, parser: ResponseParser) -> Answer:
     stops = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
     end = next((index for index, token in enumerate(ids) if token in stops), None)
-    body = ids[:end]
-    text = parser.text(body)
+    hit_limit = end is None and len(ids) >= config.max_new_tokens
+    body, text = ids[:end], parser.text(ids[:end])
+    ids = said = ids if end is None else ids[: end + 1]
     strings = [config.stop_strings] if isinstance(config.stop_strings, str) else config.stop_strings or []
     if cuts := [text.index(string) for string in strings if string in text]:
         while body and body[-1] == config.pad_token_id:
             body.pop()
-        answer = Answer(body, text[: min(cuts)], False)
-        parsed = parser.tokenizer.encode(answer.text, add_special_tokens=False)
-    else:
-        answer = Answer(
-            ids if end is None else ids[: end + 1], text, end is None and len(ids) >= config.max_new_tokens
-        )
-        parsed = answer.ids
-    tools = question.encoded.example.template_kwargs.get("tools")
-    answer.text, answer.reasoning = parser(parsed, answer.text, question.prompt.ids, tools)
-    return answer
+        ids, text, hit_limit = body, text[: min(cuts)], False
+        said, end = parser.tokenizer.encode(text, add_special_tokens=False), None
+    example = question.encoded.example
+    turn = parser.turn(said, question.prompt.ids, example.template_kwargs, end)
+    scored = scored_text(turn)
+    scored = text if scored.strip() == text.strip() else scored
+    return Answer(ids, scored, [turn] if example.is_chat else text, hit_limit, reasoning_of(turn) or None)
 
 
 def _batches(questions: list[Question], size: int) -> list[list[int]]:
@@ -112,6 +117,6 @@ class Decoder:
             answers = self._generate([questions[index] for index in batch for _ in range(count)], parser)
             return [list(map(asdict, answers[start : start + count])) for start in range(0, len(answers), count)]
 
-        batches, origin = _batches(questions, max(self.batch_size // count, 1)), questions[0].origin
-        groups = self.loop.run("Generating", batches, work, key, part=origin and origin.index)
+        batches = _batches(questions, max(self.batch_size // count, 1))
+        groups = self.loop.run("Generating", batches, work, key, part=questions[0].origin.index)
         return [Answer(**fields) for group in groups for fields in group]

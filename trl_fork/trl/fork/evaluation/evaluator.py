@@ -15,9 +15,11 @@ from ..compute.passes.inference import inference_of
 from ..tokens.render import Renderer
 from .decoding import Answer, Decoder, generation_config
 from .loop import Loop
-from .metrics import call_scores, resolve_metrics
+from .measures import Measures
+from .metrics import resolve_metrics
 from .output import write_generations
 from .questions import Question
+from .results import text_scores
 
 
 def _padded(rows: list[list[int]], value: int) -> np.ndarray:
@@ -31,18 +33,13 @@ def _text_metrics(questions: list[Question], answers: list[Answer], entries: Any
         "generation_limit_share": fmean(answer.hit_limit for answer in answers),
     }
     scored = [(item, answer) for item, answer in zip(questions, answers, strict=True) if item.reference is not None]
-    columns = [question.columns for question, _ in scored]
-    predictions, references = [answer.text for _, answer in scored], [str(item.reference) for item, _ in scored]
-    has_tools = any(question.encoded.example.template_kwargs.get("tools") for question, _ in scored)
-    for name, values in call_scores(predictions, references, has_tools).items():
-        metrics[name] = fmean(value for value in values if value is not None)
-    for metric in resolve_metrics(entries) if scored else ():
-        results = metric.results(predictions, references, columns)
-        scores = {name: fmean(value) if isinstance(value, list) else value for name, value in results.items()}
-        if taken := scores.keys() & {*metrics, "loss"}:
-            raise ValueError(f"Two metrics are named {sorted(taken)}. Rename a function in `generation_metrics`.")
-        metrics |= scores
-    return metrics
+    if not scored:
+        return metrics
+    texts: Measures = {"prediction": [answer.text for _, answer in scored]}
+    texts["reference"] = [item.reference for item, _ in scored]
+    rows, origins = [item.columns for item, _ in scored], [item.origin for item, _ in scored]
+    scores = text_scores(texts, rows, origins, resolve_metrics(entries), metrics)
+    return metrics | {name: score.mean() for name, score in scores.items()}
 
 
 def _label_ids(questions: list[Question], tokenizer: PreTrainedTokenizerBase) -> np.ndarray | None:

@@ -14,6 +14,8 @@ from accelerate.utils import gather_object
 from tqdm.auto import tqdm
 from transformers import Trainer
 
+from trl import __version__
+
 from ..common.isolation import forked_rng
 from ..data.example import digest
 
@@ -91,7 +93,7 @@ class Loop:
             part:
                 What tells these rows from the job's others, if it runs in parts.
         """
-        name = digest([label, key, part, batches, self.seed]).hex()
+        name = digest([__version__, label, key, part, batches, self.seed]).hex()
         finished = self.journal.finished(name) if self.journal else {}
         mine = range(self.replica, len(batches), self.replicas)
         left = [number for number in mine if number not in finished]

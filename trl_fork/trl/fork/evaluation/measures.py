@@ -12,10 +12,9 @@ from ..data.media.rows import Row
 from ..data.task import Task
 from ..tokens.encoder import Encoder
 from ..tokens.render import Encoded, Renderer
-from .calling import RewardFunction, by_unique_name, call_reward_function, reward_arguments
+from .calling import REWARD, RewardFunction, by_unique_name, call_reward_function, reward_arguments
 from .candidate import Candidate
 from .decoding import Answer
-from .output import REWARD
 from .questions import Question, QuestionBuilder
 from .responses import ResponseParser
 from .rows import EvalRows, given

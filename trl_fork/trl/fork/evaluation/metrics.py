@@ -16,7 +16,7 @@ import numpy as np
 
 from trl.trainer.utils import get_callable_name
 
-from ..data.layouts.turns import text_of
+from ..data.layouts.turns import split_reasoning, text_of
 
 
 _CALLS_START = '[{"arguments": '
@@ -37,8 +37,8 @@ def _call(call: Mapping[str, Any]) -> str:
 
 
 def without_reasoning(text: str) -> str:
-    _, mark, answer = text.partition("</think>")
-    return answer.lstrip() if mark else text
+    _, answer = split_reasoning(text)
+    return text if answer == text else answer.lstrip()
 
 
 def scored_text(turn: Any) -> str:

@@ -50,7 +50,7 @@ class Question:
     written: str | None = None
     columns: dict[str, Any] = field(default_factory=dict)
     pixels: int = 0
-    origin: Origin | None = None
+    origin: Origin = Origin("eval", 0)
 
     @property
     def prompt(self) -> Tokens:

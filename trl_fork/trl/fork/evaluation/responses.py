@@ -1,6 +1,8 @@
 """Take a response apart into its reasoning, its text and its calls."""
 
 import copy
+import re
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -13,7 +15,8 @@ from trl.chat_template_utils import add_response_schema, parse_response
 from ..checks.labels.conservation import turn_markers
 from ..data.example import Example
 from ..data.layouts.known import REFERENCE
-from ..data.layouts.turns import read_tools
+from ..data.layouts.services import Turn
+from ..data.layouts.turns import REASONING_KEYS, read_tools
 from ..data.media.rows import Row
 from ..tokens.each_turn import Turns
 from ..tokens.render import Renderer
@@ -27,21 +30,24 @@ _SCHEMA = {"name": "dim", "description": "Dim a lamp.", "parameters": {"type": "
 _TOOLS: list[Any] = [{"type": "function", "function": _SCHEMA}]
 _FUNCTION = {"name": "dim", "arguments": '{"room": "hall", "level": 3}'}
 _CALL = {"id": "123456789", "type": "function", "function": _FUNCTION}
+_TEXT, _THOUGHT = "zqtextzq", "zqthoughtzq"  # stand in for an answer's, to find what the template puts around them
 _ASKING = [{"role": "user", "content": "Dim it."}]
 _CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 
 
 class ResponseParser:
     """
-    Uses a format that `reads_calls` as the chat template writes them, trying the tokenizer's own and trl's for it first.
+    Reads a response back as the turn that the chat template would write it from.
 
-    With no format at all, `</think>` ends the reasoning.
+    For calls, it uses a format that `reads_calls` as the template writes them, trying the tokenizer's own and trl's for it
+    first. The reasoning and the text are found by what the template writes around them.
     """
 
     def __init__(self, renderer: Renderer) -> None:
         self.tokenizer = copy.copy(renderer.tokenizer)  # the user's is saved with the model
         self.tokenizer.chat_template = renderer.processing_class.chat_template
         self.renderer = renderer
+        self._frames: dict[str, list[str]] = {}
         known: list[Any] = [getattr(self.tokenizer, "response_template", None)]
         with suppress(ValueError):
             known.append(add_response_schema(self.tokenizer).response_template)
@@ -50,39 +56,57 @@ class ResponseParser:
         self.reads_calls = fitting is not None
         self.format = self.tokenizer.response_template = fitting or next(iter(known), None)
 
-    def _fitting(self, formats: list[dict[str, Any]]) -> dict[str, Any] | None:
-        example = Example(_ASKING, [[_CALLING]], template_kwargs={"tools": _TOOLS})
+    def _written(self, turn: Turn, kwargs: dict[str, Any]) -> tuple[list[int], list[int]]:
+        """Return the tokens of a prompt, and those of `turn` after it. There are none if the template refuses it."""
         try:
-            (encoded,) = Turns(self.renderer).sequences(example)
+            (encoded,) = Turns(self.renderer).sequences(Example(_ASKING, [[turn]], template_kwargs=kwargs))
         except (TemplateError, TypeError, ValueError):
-            return None
+            return [], []
         ids, start = encoded.sequences[0].ids, encoded.prompt_length
-        for item in formats if ids[start:] else ():
+        return ids[:start], ids[start:]
+
+    def _fitting(self, formats: list[dict[str, Any]]) -> dict[str, Any] | None:
+        prompt_ids, ids = self._written(_CALLING, {"tools": _TOOLS})
+        for item in formats if ids else ():
             self.tokenizer.response_template = item
-            if scored_text(parse_response(self.tokenizer, ids[start:], ids[:start], _TOOLS)) == scored_text(_CALLING):
+            if scored_text(parse_response(self.tokenizer, ids, prompt_ids, _TOOLS)) == scored_text(_CALLING):
                 return item
         return None
 
+    def _decode(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
     @cached_property
-    def _unsaid(self) -> set[int | None]:
+    def _unsaid(self) -> set[int]:
         tokenizer = self.tokenizer
         markers = tokenizer.convert_tokens_to_ids(turn_markers(self.renderer))
         ends = tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id
-        return {*markers, *self.renderer.media_ids, *ends}
+        return {*markers, *self.renderer.media_ids, *ends} - {None}
 
     def text(self, ids: list[int]) -> str:
         """Leave out what opens, ends or pads a turn. Other special tokens, such as those around a box, are its text."""
-        said = [token for token in ids if token not in self._unsaid]
-        return self.tokenizer.decode(said, clean_up_tokenization_spaces=False)
+        return self._decode([token for token in ids if token not in self._unsaid])
 
-    @cached_property
-    def lead(self) -> str:
-        """The space that the chat template writes between a prompt and its answer, and so the model does too."""
-        example = Example(_ASKING, [[{"role": "assistant", "content": "Done."}]])
-        (encoded,) = Turns(self.renderer).sequences(example)
-        prompt = self.renderer.prompt(example).sequences[0].text
-        lead = encoded.sequences[0].text.removeprefix(prompt).partition("Done.")[0]
-        return lead if lead.isspace() else ""
+    def _find_frames(self, kwargs: dict[str, Any]) -> Iterator[str]:
+        """Yield a pattern for an answer with reasoning under each key that the template reads, then for one without."""
+        for key in (*REASONING_KEYS, None):
+            turn = {"role": "assistant", "content": _TEXT} | ({key: _THOUGHT} if key else {})
+            lead, found, _ = self._decode(self._written(turn, kwargs)[1]).partition(_TEXT)
+            if found and (key is None or _THOUGHT in lead):
+                pattern = "".join(f"{item}?" if item.isspace() else re.escape(item) for item in lead)
+                yield pattern.replace(_THOUGHT, f"(?P<{key}>.*?)") + "(?P<content>.*)"
+
+    def _unframed(self, ids: list[int], kwargs: dict[str, Any]) -> dict[str, str]:
+        kwargs = {name: value for name, value in kwargs.items() if name != "tools"}
+        if repr(kwargs) not in self._frames:
+            self._frames[repr(kwargs)] = list(self._find_frames(kwargs))
+        written = self._decode(ids)
+        for frame in self._frames[repr(kwargs)]:
+            if match := re.fullmatch(frame, written, re.DOTALL):
+                markers = "|".join(re.escape(self._decode([token])) for token in self._unsaid.intersection(ids))
+                parts = {key: re.sub(markers, "", part) for key, part in match.groupdict().items() if part}
+                return {"content": ""} | parts
+        return {"content": self.text(ids)}
 
     def refuse_unread_calls(self) -> None:
         if not self.reads_calls:
@@ -91,34 +115,26 @@ class ResponseParser:
                 "`chat_template_path` a template for tools, such as qwen2_5, or set the tokenizer's `response_template`."
             )
 
-    def _parsed(self, ids: list[int], prompt_ids: list[int], tools: Any) -> dict[str, Any]:
-        return parse_response(self.tokenizer, ids, prompt_ids, tools) if self.format and ids else {}
-
-    def turn(self, ids: list[int], prompt_ids: list[int], tools: Any) -> dict[str, Any]:
-        """Return a response as the assistant's turn that a chat template would write it from."""
-        parsed = self._parsed(ids, prompt_ids, tools)
-        if any(value for key, value in parsed.items() if key not in ("role", "content")):
+    def turn(self, ids: list[int], prompt_ids: list[int], kwargs: dict[str, Any], end: int | None = None) -> Turn:
+        """The prompt was rendered with `kwargs`. The stop token, if it may be an ordinary one, is at `end`."""
+        parsed = parse_response(self.tokenizer, ids, prompt_ids, kwargs.get("tools")) if self.format and ids else {}
+        if parsed.get("tool_calls") or (parsed and not parsed["content"]):  # it may not have ended its reasoning
             return parsed
-        return {"role": "assistant", "content": self.text(ids)}
+        return {"role": "assistant"} | self._unframed(ids[:end], kwargs)
 
     def for_rewards(self, is_chat: bool, row: Row, ids: list[int], prompt_ids: list[int]) -> Any:
-        """Return a completion, with its calls parsed if its row has tools or an answer that calls one."""
-        if '"tool_calls": [{' in (row.get(REFERENCE) or ""):
+        """Return a completion as it was written, unless its row has calls to parse or its answer would not show."""
+        text, has_calls = self.text(ids), '"tool_calls": [{' in (row.get(REFERENCE) or "")
+        if has_calls:
             self.refuse_unread_calls()
         elif not is_chat:
-            return self.text(ids)
-        elif not (row.get("tools") and self.reads_calls):
-            return [{"role": "assistant", "content": self.text(ids)}]
-        return [self.turn(ids, prompt_ids, read_tools(row.get("tools")))]
-
-    def __call__(self, ids: list[int], text: str, prompt_ids: list[int], tools: Any) -> tuple[str, str | None]:
-        """Return the answer and the reasoning of a response. `text` is its `ids`, decoded."""
-        parsed = self._parsed(ids, prompt_ids, tools)
-        reasoning = parsed.get("reasoning_content") or parsed.get("thinking") or parsed.get("reasoning")
-        if parsed.get("tool_calls") or reasoning:
-            return scored_text(parsed), reasoning
-        before, mark, answer = text.partition("</think>")
-        return (answer.lstrip(), before.strip().removeprefix("<think>").strip()) if mark else (text, None)
+            return text
+        kwargs = (row.get("chat_template_kwargs") or {}) | {"tools": read_tools(row.get("tools"))}
+        if has_calls or (kwargs["tools"] and self.reads_calls):
+            return [self.turn(ids, prompt_ids, kwargs)]
+        parts = self._unframed(ids, kwargs)
+        shows_answer = scored_text(parts).strip() == scored_text(text).strip()
+        return [{"role": "assistant"} | ({"content": text} if shows_answer else parts)]
 
 
 def keep_response_format(renderer: Renderer) -> None:

@@ -1,6 +1,7 @@
 """Turn what was measured of a model into scores, and compare two models."""
 
 import math
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
@@ -8,17 +9,14 @@ from typing import Any
 import numpy as np
 
 from ..common.escaping import warn
-from ..common.origins import listed
+from ..common.origins import Origin, listed
+from ..data.media.rows import Row
+from .calling import REWARD
 from .measures import Measures
-from .metrics import Metric, call_scores
-from .output import REWARD
+from .metrics import Metric, bleu, call_scores, chrf, exact_match, rouge_l
 from .questions import other_columns
 from .rows import EvalRows
 from .scores import Score, difference, interval
-
-
-_ROW_MEANS = ("exact_match", "rouge_l")
-_CORPUS_SCORES = ("bleu", "chrf")
 
 
 @dataclass
@@ -38,21 +36,18 @@ class Result:
     scores: dict[str, Score] = field(default_factory=dict)
 
 
-def _is_number(value: float | None) -> bool:
-    return value is not None and not math.isnan(value)
-
-
-def _without_nan(name: str, values: list[float | None], rows: EvalRows) -> list[float | None]:
-    pairs = zip(rows.origins, values, strict=True)
-    if broken := [origin for origin, value in pairs if value is not None and math.isnan(value)]:
-        warn(f"The {name} is NaN in {listed(broken)}, which are left out of it. Check the weights and --dtype.")
-    return [value if _is_number(value) else None for value in values]
+def _score(name: str, values: list[float | None], origins: list[Origin], weights: list[int] | None = None) -> Score:
+    broken = {at for at, value in enumerate(values) if value is not None and math.isnan(value)}
+    if broken:
+        rows = listed([origins[at] for at in sorted(broken)])
+        warn(f"The {name} is NaN in {rows}, which are left out of it. Check the weights and their precision.")
+    return Score.of([None if at in broken else value for at, value in enumerate(values)], weights)
 
 
 def _accuracy(name: str, margins: np.ndarray, rows: EvalRows) -> Score:
     if ties := [rows.origins[at] for at in np.flatnonzero(margins == 0)]:
         warn(f"For the {name}, the two answers tie in {listed(ties)}. Each tie counts as half right.")
-    return Score.of(_without_nan(name, ((np.sign(margins) + 1) / 2).tolist(), rows))
+    return _score(name, ((np.sign(margins) + 1) / 2).tolist(), rows.origins)
 
 
 def _margins(result: Result) -> np.ndarray:
@@ -60,9 +55,10 @@ def _margins(result: Result) -> np.ndarray:
     return chosen - rejected
 
 
-def _metric_scores(metric: Metric, measures: Measures, rows: EvalRows) -> dict[str, Score]:
-    predictions, references = measures["prediction"], list(map(str, measures["reference"]))
-    others = [{} if metric in (*_ROW_MEANS, *_CORPUS_SCORES) else other_columns(row) for row in rows]
+def _metric_scores(metric: Metric, measures: Measures, rows: Iterable[Row], origins: list[Origin]) -> dict[str, Score]:
+    predictions, references, count = measures["prediction"], measures["reference"], len(origins)
+    is_built_in = metric.function in (exact_match, rouge_l, bleu, chrf)
+    others = [{} if is_built_in else other_columns(row) for row in rows]
 
     @cache
     def results(places: tuple[int, ...]) -> dict[str, Any]:
@@ -72,38 +68,46 @@ def _metric_scores(metric: Metric, measures: Measures, rows: EvalRows) -> dict[s
     def result(name: str, places: tuple[int, ...]) -> float:
         return results(places)[name]
 
-    if metric in (*_ROW_MEANS, *_CORPUS_SCORES):
-        each = Score.of(
-            [metric.function([text], [right]) for text, right in zip(predictions, references, strict=True)]
-        )
-        each.of_rows = partial(result, metric) if metric in _CORPUS_SCORES else None
-        return {str(metric): each}
+    if is_built_in:
+        name = metric.function.__name__
+        values = [metric.function([text], [right]) for text, right in zip(predictions, references, strict=True)]
+        each = Score.of(values)
+        each.of_rows = partial(result, name) if metric.function in (bleu, chrf) else None  # these are no means
+        return {name: each}
     scores = {}
-    for name, value in results(tuple(range(len(rows)))).items():
-        if isinstance(value, list) and len(value) != len(rows):
-            raise ValueError(
-                f"The metric `{name}` gave {len(value)} numbers for {len(rows)} rows. Give one, or one each."
-            )
-        of_set = Score(np.full(len(rows), np.nan), np.ones(len(rows)), partial(result, name))
-        scores[name] = Score.of(_without_nan(name, value, rows)) if isinstance(value, list) else of_set
+    for name, value in results(tuple(range(count))).items():
+        if isinstance(value, list) and len(value) != count:
+            raise ValueError(f"The metric `{name}` gave {len(value)} numbers for {count} rows. Give one, or one each.")
+        of_set = Score(np.full(count, np.nan), np.ones(count), partial(result, name))
+        scores[name] = _score(name, value, origins) if isinstance(value, list) else of_set
     return scores
+
+
+def text_scores(
+    measures: Measures, rows: Iterable[Row], origins: list[Origin], metrics: list[Metric], taken: Collection[str]
+) -> dict[str, Score]:
+    """Score each `prediction` against its `reference`. Other scores have `taken` some names."""
+    scores: dict[str, Score] = {}
+    of_calls = call_scores(measures["prediction"], measures["reference"], any(row.get("tools") for row in rows))
+    for metric in metrics:
+        own = _metric_scores(metric, measures, rows, origins)
+        if twice := own.keys() & {"loss", *taken, *scores, *of_calls}:
+            raise ValueError(f"Two metrics are named {sorted(twice)}. Rename a function in `generation_metrics`.")
+        scores |= own
+    return scores | {name: Score.of(values) for name, values in of_calls.items()}
 
 
 def add_scores(result: Result, rows: EvalRows, metrics: list[Metric]) -> None:
     measures, scores = result.measures, result.scores
     if "tokens" in measures:
-        scores["loss"] = Score.of(_without_nan("loss", measures["loss"], rows), measures["tokens"])
+        scores["loss"] = _score("loss", measures["loss"], rows.origins, measures["tokens"])
     if "chosen_score" in measures:
         scores["accuracy"] = _accuracy("accuracy", _margins(result), rows)
     for name, values in measures.items():
         if name in ("never_stopped", "length") or name.startswith(REWARD):
-            scores[name] = Score.of(_without_nan(name, values, rows))
-    if "reference" not in measures:
-        return
-    for metric in metrics:
-        scores |= _metric_scores(metric, measures, rows)
-    of_calls = call_scores(measures["prediction"], measures["reference"], any(row.get("tools") for row in rows))
-    scores |= {name: Score.of(values) for name, values in of_calls.items()}
+            scores[name] = _score(name, values, rows.origins)
+    if "reference" in measures:
+        scores |= text_scores(measures, rows, rows.origins, metrics, scores)
 
 
 def _per_byte(result: Result) -> Score:

@@ -8,14 +8,15 @@ Student's interval on the jackknife's standard error, which for a plain mean is 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
-from scipy import stats
+import scipy  # which loads `stats` when it is first used
 
 
 _GROUPS = 40  # that are left out in turn, for a score of the whole set
 _FEWEST_EQUAL = 6  # rows that must all give the same value before that is unlikely to be chance
-_Z = stats.norm.ppf(0.975)
+_Z = NormalDist().inv_cdf(0.975)
 
 Interval = tuple[float, float]
 _UNKNOWN = math.nan, math.nan
@@ -78,7 +79,7 @@ def _jackknife(value: float, replicates: np.ndarray) -> Interval:
     error = math.sqrt((count - 1) * replicates.var())
     if count < _FEWEST_EQUAL and error <= 1e-9 * abs(value):
         return _UNKNOWN
-    margin = float(stats.t.ppf(0.975, count - 1)) * error
+    margin = float(scipy.stats.t.ppf(0.975, count - 1)) * error
     return value - margin, value + margin
 
 
@@ -93,7 +94,7 @@ def interval(score: Score) -> dict[str, float]:
     """The ends are NaN if there are too few rows to tell."""
     rows = np.flatnonzero(score.weights)
     if score.is_share and len(rows):
-        low, high = stats.binomtest(int(score.values.sum()), len(rows)).proportion_ci(method="wilson")
+        low, high = scipy.stats.binomtest(int(score.values.sum()), len(rows)).proportion_ci(method="wilson")
     else:
         low, high = _jackknife(score.mean(), score.replicates(rows)) if len(rows) > 1 else _UNKNOWN
     return {"low": float(low), "high": float(high)}

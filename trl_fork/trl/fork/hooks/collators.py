@@ -1,6 +1,5 @@
 """What the trainers' own collators do with rows that may have images or videos."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -9,6 +8,7 @@ import torch
 from transformers import ProcessorMixin
 
 from ..common.origins import Origin, naming
+from ..common.wrapping import around
 from ..data.media.rows import Row, has_prefix_attention
 from ..data.task import Task
 from ..tokens.collate import TRAINED, Batcher, joined
@@ -41,14 +41,11 @@ Collate = Callable[[Collator, list[Row]], Collated]
 def _replacing(ours: Collate) -> Callable[[Collate], Collate]:
     """Make `ours` a decorator of a collator's method, which is then left with the models that have prefix attention."""
 
-    def decorate(theirs: Collate) -> Collate:
-        @functools.wraps(theirs)
-        def wrapper(self: Collator, examples: list[Row]) -> Collated:
-            return theirs(self, examples) if has_prefix_attention(self.processor) else ours(self, examples)
+    @around
+    def decorator(theirs: Collate, self: Collator, examples: list[Row]) -> Collated:
+        return theirs(self, examples) if has_prefix_attention(self.processor) else ours(self, examples)
 
-        return wrapper
-
-    return decorate
+    return decorator
 
 
 def _encoded(collator: Collator, rows: list[Row], plain: Encoder) -> tuple[list[Encoded], list[Origin | None]]:

@@ -1,7 +1,6 @@
 """Add generation to a trainer's `evaluate` and `predict`."""
 
-import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
@@ -11,6 +10,7 @@ from datasets import IterableDataset
 from ..common.escaping import warn
 from ..common.findings import Findings
 from ..common.isolation import forked_rng, restored_modes, swapped
+from ..common.wrapping import Function, around
 from ..data.example import with_system
 from ..data.layouts.reader import Reader
 from ..data.layouts.storage import Data, Datasets, by_name
@@ -90,33 +90,30 @@ def questions_of(trainer: "OfflineHooks", dataset: Data, name: str, to_evaluate:
         return builder.of_rows(chain.from_iterable(map(scored_turns, rows)) if to_evaluate else rows, name)
 
 
-def with_generation(evaluate: Callable[..., dict[str, float]]) -> Callable[..., dict[str, float]]:
+@around
+def with_generation(
+    evaluate: Function,
+    trainer: "OfflineHooks",
+    eval_dataset: Datasets | str = None,
+    ignore_keys: list[str] | None = None,
+    metric_key_prefix: str = "eval",
+) -> dict[str, float]:
     """Wrap a trainer's `evaluate`, to take each dataset's prompts before the dataset is prepared."""
-
-    @functools.wraps(evaluate)
-    def wrapper(
-        self: "OfflineHooks",
-        eval_dataset: Datasets | str = None,
-        ignore_keys: list[str] | None = None,
-        metric_key_prefix: str = "eval",
-    ) -> dict[str, float]:
-        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
-        if self._trl_questions is None or dataset is None:
-            return evaluate(self, eval_dataset, ignore_keys, metric_key_prefix)
-        if dataset is self.eval_dataset and isinstance(dataset, dict):  # `Trainer` comes back with each name
-            return evaluate(self, None, ignore_keys, metric_key_prefix)
-        if isinstance(dataset, dict):
-            metrics: dict[str, float] = {}
-            for name, item in dataset.items():
-                metrics |= wrapper(self, item, ignore_keys, f"{metric_key_prefix}_{name}")
-            return metrics
-        rows = self.eval_dataset[dataset] if isinstance(dataset, str) else dataset
-        known = next((questions for prepared, questions in self._trl_questions.known if prepared is rows), None)
-        given = None if dataset is self.eval_dataset else dataset
-        with (
-            swapped(self._trl_questions, current=known or questions_of(self, rows, "eval")),
-            restored_modes(self.model),
-        ):
-            return evaluate(self, given, ignore_keys, metric_key_prefix)
-
-    return wrapper
+    dataset = trainer.eval_dataset if eval_dataset is None else eval_dataset
+    if trainer._trl_questions is None or dataset is None:
+        return evaluate(trainer, eval_dataset, ignore_keys, metric_key_prefix)
+    if dataset is trainer.eval_dataset and isinstance(dataset, dict):  # `Trainer` comes back with each name
+        return evaluate(trainer, None, ignore_keys, metric_key_prefix)
+    if isinstance(dataset, dict):
+        metrics: dict[str, float] = {}
+        for name, item in dataset.items():
+            metrics |= with_generation(evaluate)(trainer, item, ignore_keys, f"{metric_key_prefix}_{name}")
+        return metrics
+    rows = trainer.eval_dataset[dataset] if isinstance(dataset, str) else dataset
+    known = next((questions for prepared, questions in trainer._trl_questions.known if prepared is rows), None)
+    given = None if dataset is trainer.eval_dataset else dataset
+    with (
+        swapped(trainer._trl_questions, current=known or questions_of(trainer, rows, "eval")),
+        restored_modes(trainer.model),
+    ):
+        return evaluate(trainer, given, ignore_keys, metric_key_prefix)

@@ -8,7 +8,7 @@ from typing import Any
 import trl
 from trl.trainer.base_config import _BaseConfig
 
-from ..common.codes import EFFECTS
+from ..common.findings import EFFECTS
 from ..common.options import option
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from trl.trainer.utils import use_adapter
 
 from ..common.isolation import swapped
+from ..common.wrapping import Function, around
 from ..compute.passes.calls import CallRows, CannotSplit, OnHost, Recorder, Replayer
 from ..compute.passes.inference import inference_of
 from ..compute.passes.running import Switches
@@ -146,36 +146,30 @@ def _scoring(trainer: "StepHooks") -> AbstractContextManager[None]:
     return inference.scoring(trainer.model, *others)
 
 
-def scores_in_parts(method: Callable[..., Any]) -> Callable[..., Any]:
+@around
+def scores_in_parts(method: Function, trainer: "StepHooks", *args: Any, **kwargs: Any) -> Any:
     """Decorates a trainer's method whose calls of a model without gradients are to stay within memory."""
-
-    @wraps(method)
-    def wrapper(trainer: "StepHooks", *args: Any, **kwargs: Any) -> Any:
-        with _scoring(trainer):
-            return method(trainer, *args, **kwargs)
-
-    return wrapper
+    with _scoring(trainer):
+        return method(trainer, *args, **kwargs)
 
 
-def scores_together(method: Callable[..., Any]) -> Callable[..., Any]:
+@around
+def scores_together(
+    method: Function, trainer: "StepHooks", model: nn.Module | Replayer, *args: Any, **kwargs: Any
+) -> Any:
     """Decorates a method that scores rows a micro-batch at a time, so that under a budget all of them share prefixes."""
-
-    @wraps(method)
-    def wrapper(trainer: "StepHooks", model: nn.Module | Replayer, *args: Any, **kwargs: Any) -> Any:
-        inference = inference_of(trainer)
-        has_budget = trainer._trl_passes is not None and trainer._trl_passes.can_split and inference.budget.scoring
-        if has_budget and isinstance(model, nn.Module) and not torch.is_grad_enabled():
-            recorder, rows = Recorder(), None
-            with suppress(CannotSplit):
-                method(trainer, recorder, *args, **kwargs)
-                rows = CallRows(recorder.calls, model)
-            if inference.all_can_split(rows is not None) and rows is not None:
-                with trainer.accelerator.autocast():
-                    inference.score(rows, list(range(len(rows))), model, trainer.args.device)
-                model = Replayer(rows, recorder.calls)
-        return method(trainer, model, *args, **kwargs)
-
-    return wrapper
+    inference = inference_of(trainer)
+    has_budget = trainer._trl_passes is not None and trainer._trl_passes.can_split and inference.budget.scoring
+    if has_budget and isinstance(model, nn.Module) and not torch.is_grad_enabled():
+        recorder, rows = Recorder(), None
+        with suppress(CannotSplit):
+            method(trainer, recorder, *args, **kwargs)
+            rows = CallRows(recorder.calls, model)
+        if inference.all_can_split(rows is not None) and rows is not None:
+            with trainer.accelerator.autocast():
+                inference.score(rows, list(range(len(rows))), model, trainer.args.device)
+            model = Replayer(rows, recorder.calls)
+    return method(trainer, model, *args, **kwargs)
 
 
 def prepared_batch(trainer: "StepHooks", inputs: Any, pixels_wait: bool) -> MicroBatch:

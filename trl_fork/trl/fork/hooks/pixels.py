@@ -1,13 +1,13 @@
 """Preprocess a prompt's images and videos once, where GRPO and RLOO would for each pass of each of its completions."""
 
-import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import Trainer
 
+from ..common.wrapping import Function, around
 from ..compute.sharing.host import moved
 from ..tokens.collate import TOKEN_TYPES, joined
 
@@ -51,16 +51,12 @@ def _model_inputs(rows: list[dict[str, Any]], ids: Tensor) -> dict[str, Any]:
     return inputs
 
 
-def reuses_pixels(get_inputs: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
+@around
+def reuses_pixels(get_inputs: Function, trainer: Trainer, images: list[Any], input_ids: Tensor) -> dict[str, Any]:
     """Decorates `_get_image_inputs`, which is then left with the rows to which a tool has added images."""
-
-    @functools.wraps(get_inputs)
-    def wrapper(trainer: Trainer, images: list[Any], input_ids: Tensor) -> dict[str, Any]:
-        if all(isinstance(row, RowMedia) for row in images):
-            return _model_inputs([row.inputs for row in images], input_ids)
-        return get_inputs(trainer, images, input_ids)
-
-    return wrapper
+    if all(isinstance(row, RowMedia) for row in images):
+        return _model_inputs([row.inputs for row in images], input_ids)
+    return get_inputs(trainer, images, input_ids)
 
 
 def _of_older_checkpoint(batch: dict[str, Any]) -> list[dict[str, Any]]:

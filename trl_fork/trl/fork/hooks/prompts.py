@@ -1,7 +1,6 @@
 """Give GRPO and RLOO the prompts that the other trainers are taught on."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,6 +13,7 @@ from ..checkpoints.finite import refuse_infinite_rewards
 from ..checks.labels.prompts import PromptRules
 from ..common.findings import Findings
 from ..common.origins import ORIGIN, Origin, naming
+from ..common.wrapping import Function, around
 from ..data.example import COLUMNS, Content, Example, digest, with_system
 from ..data.layouts.known import as_passed, best_layout, known_layouts
 from ..data.layouts.reader import Reader
@@ -209,26 +209,18 @@ def _key(row: Encoded) -> object:
     return row.sequences[0].text, digest([[image, getattr(image, "size", None)] for image in media.images]), *videos
 
 
-def reads_prompts(generate: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
+@around
+def reads_prompts(generate: Function, trainer: Trainer, inputs: list[Row]) -> dict[str, Any]:
     """Decorates `_generate_and_score_completions`."""
-
-    @functools.wraps(generate)
-    def wrapper(trainer: Trainer, inputs: list[Row]) -> dict[str, Any]:
-        batch = generate(trainer, trainer._trl_prompts.begin_batch(inputs))
-        trainer._trl_prompts.end_batch()
-        refuse_infinite_rewards(trainer._logs["rewards"], trainer._logs["prompt"], trainer.state.global_step + 1)
-        if "images" in batch and all(isinstance(row, RowMedia) for row in batch["images"]):
-            batch[PIXELS] = [row.inputs for row in batch["images"]]
-        return batch
-
-    return wrapper
+    batch = generate(trainer, trainer._trl_prompts.begin_batch(inputs))
+    trainer._trl_prompts.end_batch()
+    refuse_infinite_rewards(trainer._logs["rewards"], trainer._logs["prompt"], trainer.state.global_step + 1)
+    if "images" in batch and all(isinstance(row, RowMedia) for row in batch["images"]):
+        batch[PIXELS] = [row.inputs for row in batch["images"]]
+    return batch
 
 
-def renders_prompts(tokenize: Callable[..., Any]) -> Callable[..., Any]:
+@around
+def renders_prompts(tokenize: Function, trainer: Trainer, prompts: list[Any]) -> Any:
     """Decorates `_tokenize_prompts`, which is then left with the prompts that are not those of rows."""
-
-    @functools.wraps(tokenize)
-    def wrapper(trainer: Trainer, prompts: list[Any]) -> Any:
-        return trainer._trl_prompts.render(prompts) or tokenize(trainer, prompts)
-
-    return wrapper
+    return trainer._trl_prompts.render(prompts) or tokenize(trainer, prompts)

@@ -2,12 +2,12 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from transformers import Trainer, TrainingArguments
 
+from ..common.wrapping import Function, around
 from ..data.layouts.storage import Data, each_dataset
 from ..data.task import Task
 from ..tokens.encoder import Encoder
@@ -94,17 +94,13 @@ def prepare_media(
     return each_dataset(functools.partial(_prepare, trainer, processing_class, args), dataset, name)
 
 
-def prepares_rows(prepare: Callable[..., Data]) -> Callable[..., Data]:
+@around
+def prepares_rows(prepare: Function, trainer: "OfflineHooks", *positional: Any, **named: Any) -> Data:
     """Decorates a trainer's `_prepare_dataset`, which is then left with what follows tokenizing."""
-
-    @functools.wraps(prepare)
-    def wrapper(self: "OfflineHooks", *positional: Any, **named: Any) -> Data:
-        if self._trl_rows is None:
-            return prepare(self, *positional, **named)
-        given = inspect.signature(prepare).bind(self, *positional, **named).arguments
-        upstream = UpstreamPreparation(prepare, given)
-        return _prepare(
-            self, given["processing_class"], given["args"], given["dataset"], given["dataset_name"], upstream
-        )
-
-    return wrapper
+    if trainer._trl_rows is None:
+        return prepare(trainer, *positional, **named)
+    given = inspect.signature(prepare).bind(trainer, *positional, **named).arguments
+    upstream = UpstreamPreparation(prepare, given)
+    return _prepare(
+        trainer, given["processing_class"], given["args"], given["dataset"], given["dataset_name"], upstream
+    )

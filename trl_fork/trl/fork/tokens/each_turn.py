@@ -15,7 +15,13 @@ from trl.chat_template_utils import get_training_chat_template
 from ..common.escaping import warn
 from ..data.example import Example
 from ..data.layouts.storage import Data, may_hold
-from ..data.layouts.turns import CALLS_KEY, END_OF_REASONING, REASONING_KEYS, Message, split_reasoning, text_of
+from ..data.layouts.turns import (
+    CALLS_KEY,
+    END_OF_REASONING,
+    Message,
+    reasoning_of,
+    text_of,
+)
 from .masks import Mask
 from .render import Encoded, Renderer, Tokens
 from .spans import HALF_A_TAG
@@ -69,12 +75,6 @@ def keeping_reasoning(renderer: Renderer, dataset: Data, name: str, is_saved: bo
     return replaced
 
 
-def _reasoning(turn: Message) -> str:
-    before, _ = split_reasoning(text_of(turn))
-    thoughts = [turn.get(key) for key in REASONING_KEYS] + [before.rpartition("<think>")[2]]
-    return next((str(thought).strip() for thought in thoughts if thought), "")
-
-
 def _starts(ids: list[int], start: list[int]) -> bool:
     return ids[: len(start)] == start
 
@@ -82,7 +82,7 @@ def _starts(ids: list[int], start: list[int]) -> bool:
 def _shape(turn: Message) -> tuple[object, ...]:
     """What a chat template may go by, and what may merge with the turn's header."""
     text = text_of(turn)
-    return turn["role"], bool(_reasoning(turn)), "think" in text, bool(turn.get("tool_calls")), not text[:1].strip()
+    return turn["role"], bool(reasoning_of(turn)), "think" in text, bool(turn.get("tool_calls")), not text[:1].strip()
 
 
 @dataclass
@@ -102,7 +102,7 @@ class Turns:
     def _answer_text(self, example: Example, prompt: str) -> str:
         """What the model is to write after `prompt`."""
         turn = example.answers[0][0]
-        reasoning, messages = _reasoning(turn), [*example.prompt, turn]
+        reasoning, messages = reasoning_of(turn), [*example.prompt, turn]
         for renderer in self._answer_renderers:
             spans = renderer.spans(messages, example.template_kwargs)
             start, _ = spans.extents().get(len(example.prompt), (len(os.path.commonprefix([prompt, spans.text])), 0))
@@ -150,7 +150,7 @@ class Turns:
         prompt = self.renderer.prompt(before).sequences[0].ids
         if not _starts(whole.ids, prompt) or not whole.trained[len(prompt) :][:1].all():
             return True
-        reasoning = _reasoning(before.answers[0][0])
+        reasoning = reasoning_of(before.answers[0][0])
         return reasoning not in whole.text and reasoning in self._turn(before).sequences[0].text
 
     def first_differing(self, encoded: Encoded, is_strict: bool = False) -> int | None:

@@ -10,7 +10,7 @@ from datasets import Dataset
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..common.codes import Fault
+from ..common.findings import Fault
 from ..common.origins import Origin
 from ..data.files.records import DOCUMENTS
 from ..data.layouts.storage import Data, column_names, map_rows, quietly, rows_of, tables, without

@@ -14,8 +14,7 @@ from transformers import ProcessorMixin, TrainingArguments
 from trl.data_utils import extract_prompt, unpair_preference_dataset
 from trl.trainer.utils import global_then_local_main_first
 
-from ..common.codes import Fault
-from ..common.findings import Findings
+from ..common.findings import Fault, Findings
 from ..common.origins import ORIGIN
 from ..data.example import ANSWER_MEDIA_COLUMNS, COLUMNS
 from ..data.layouts.known import USUAL_CHATS

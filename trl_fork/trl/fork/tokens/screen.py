@@ -10,8 +10,7 @@ import pyarrow as pa
 from datasets import IterableDataset, Value
 from jinja2 import TemplateError
 
-from ..common.codes import BAD, Fault
-from ..common.findings import Findings
+from ..common.findings import BAD, Fault, Findings
 from ..common.origins import Origin, cause_of
 from ..data.layouts.storage import Data, map_rows, rows_of, with_columns, without
 from ..data.media.loading import image_size

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torch.utils._pytree import tree_leaves
 
-from ...common.codes import Fault
+from ...common.findings import Fault
 from ...data.example import COLUMNS, Example
 from ...data.layouts.known import CONTEXTS, QUESTIONS, SYSTEMS, is_undesirable
 from ...data.layouts.turns import REASONING_KEYS, ROLES, text_of

@@ -14,7 +14,7 @@ from jinja2 import TemplateError
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedTokenizerBase
 
-from ...common.codes import Fault
+from ...common.findings import Fault
 from ...data.layouts.turns import REASONING_KEYS, Message, split_reasoning, text_of
 from ...tokens.render import Renderer
 

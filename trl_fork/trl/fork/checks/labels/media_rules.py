@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ...common.codes import Fault
+from ...common.findings import Fault
 from ...data.media.loading import image_size
 from ...data.media.rows import IMAGE_FORMATS
 from ...tokens.render import Encoded, Renderer

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from datasets import Dataset
 from transformers import TrainingArguments
 
-from ...common.codes import Fault
-from ...common.findings import Findings
+from ...common.findings import Fault, Findings
 from ...data.example import COLUMNS, digest
 from ...data.layouts.reader import text_field_of
 from ...data.layouts.storage import Data, is_readable, rows_of

@@ -3,8 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from ...common.codes import Fault
-from ...common.findings import Findings
+from ...common.findings import Fault, Findings
 from ...common.origins import Origin, naming
 from ...data.layouts.storage import Data
 from ...data.layouts.turns import text_of

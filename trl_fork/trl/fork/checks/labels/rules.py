@@ -6,7 +6,7 @@ from itertools import islice
 
 import numpy as np
 
-from ...common.codes import Fault
+from ...common.findings import Fault
 from ...data.example import Example
 from ...data.layouts.storage import Data, is_readable
 from ...data.layouts.turns import is_masked, split_reasoning, text_of

@@ -13,8 +13,7 @@ from datasets import Dataset
 from tqdm.auto import tqdm
 from transformers import TrainingArguments
 
-from ...common.codes import BAD
-from ...common.findings import Findings
+from ...common.findings import BAD, Findings
 from ...common.origins import ORIGIN, Origin
 from ...data.layouts.storage import Data, rows_of
 from ...data.media.rows import MEDIA_COLUMNS, Row

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import compress
 
-from ...common.codes import Fault
+from ...common.findings import Fault
 from ...data.example import Content, Example
 from ...data.layouts.turns import ROLES, Message, has_calls, is_masked, last_turn_of, mark_of, split_reasoning, text_of
 from ...data.media.rows import Row

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
 
-from ...common.codes import Fault
+from ...common.findings import Fault
 from ...common.isolation import stop_token_ids
 from ...data.layouts.turns import is_masked
 from ...data.media.rows import Row

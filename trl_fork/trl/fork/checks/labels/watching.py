@@ -8,8 +8,7 @@ from typing import Any
 
 from datasets import Dataset
 
-from ...common.codes import BAD, Fault
-from ...common.findings import Findings
+from ...common.findings import BAD, Fault, Findings
 from ...common.origins import Origin
 from ...data.example import digest
 from ...data.layouts.storage import Data, is_readable

@@ -8,7 +8,7 @@ from statistics import fmean, median
 
 from transformers import TrainingArguments
 
-from ...common.codes import Fault
+from ...common.findings import Fault
 
 
 WINDOW = 5  # rollouts

@@ -8,7 +8,7 @@ from accelerate.utils import is_peft_model
 from torch import Tensor, nn
 from transformers import TrainingArguments
 
-from ...common.codes import Fault
+from ...common.findings import Fault
 from ...common.isolation import local_part
 
 

@@ -7,9 +7,8 @@ from functools import partial
 
 from transformers import Trainer, TrainerCallback
 
-from ...common.codes import Fault
 from ...common.escaping import warn
-from ...common.findings import Findings
+from ...common.findings import Fault, Findings
 from .harm import RolloutHistory, falling_answers, worse_than_best
 from .setup import LEAST_MOVED, WeightSample
 

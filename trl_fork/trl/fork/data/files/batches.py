@@ -3,9 +3,9 @@
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, compress
+from itertools import compress
 from statistics import mode
 from typing import Any
 
@@ -106,23 +106,21 @@ class Batches:
                 elif is_list and self.roles[name] not in CHATS:
                     source.note(f"`{name}` looks like messages, but is read as plain text. Give them as a list.")
 
-    def _learn(self, source: DataFile, line: int, row: dict[str, Any]) -> str | None:
+    def _learn(self, source: DataFile, line: int, keys: Collection[str]) -> str | None:
         """Take in a set of keys that no row has had, and return what is wrong with it."""
-        self.names |= {key: self.columns.final_name(key, self.layout) for key in row if key not in self.names}
+        self.names |= {key: self.columns.final_name(key, self.layout) for key in keys if key not in self.names}
         if len(self.names) > MAX_COLUMNS:
-            raise source.error(
-                line, f"with this row, it is over the limit of {MAX_COLUMNS:,} columns. Nest some in one."
-            )
-        names = [self.names[key] for key in row]
+            raise source.error(line, f"with this row, it is over the limit of {MAX_COLUMNS:,} columns. Nest some.")
+        names = [self.names[key] for key in keys]
         if len(set(names)) < len(names):
             return f"the key {max(names, key=names.count)!r} appears twice. Remove one."
-        own = self.columns.layout(row)
+        own = self.columns.layout(keys)
         if own is not None and self.columns.layouts.index(own) < self.columns.layouts.index(self.layout):
             return f"this row has {', '.join(own)}, but the file has {', '.join(self.layout)}. Use one layout."
         self.roles = self.columns.roles(dict.fromkeys(self.names.values()))
         return None
 
-    def _cleaned(self, source: DataFile, name: str, lines: list[int], batch: dict[str, list[Any]]) -> list[Any]:
+    def _cleaned(self, source: DataFile, name: str, lines: Sequence[int], batch: dict[str, list[Any]]) -> list[Any]:
         role, values = self.roles.get(name), batch[name]
         is_required, holds_turns = role in self.layout, name in self.holds_turns
         is_quick = not holds_turns and is_clean(role, values, is_required)
@@ -153,20 +151,20 @@ class Batches:
     def _batch(self, source: DataFile, chunk: list[Record], seen: dict[tuple[str, ...], Any]) -> dict[str, list[Any]]:
         if not self.layout:
             self._start(source, *typical(chunk, self.columns)[:2])
-        lines, rows = [], []
-        for line, row, _ in chunk:
-            if (keys := tuple(row)) not in seen:
-                seen[keys] = self._learn(source, line, row)
+        lines, rows, _ = zip(*chunk, strict=True)
+        key_sets = list(map(tuple, rows))
+        sound: list[str] = []
+        for keys in dict.fromkeys(key_sets):
+            if keys not in seen:
+                seen[keys] = self._learn(source, lines[key_sets.index(keys)], keys)
             if seen[keys]:
-                source.bad[line] = seen[keys]
-            lines.append(line)
-            rows.append(row)
+                source.bad |= {line: seen[keys] for line, own in zip(lines, key_sets, strict=True) if own == keys}
+            else:
+                sound += keys
         batch: dict[str, list[Any]] = {}
-        required = (
-            key for key, name in self.names.items() if self.roles.get(name) in (*self.layout, "chat_template_kwargs")
-        )
-        sound = (row for row in rows if not seen[tuple(row)]) if any(seen.values()) else rows
-        for key in dict.fromkeys(chain(chain.from_iterable(sound), required)):
+        required = (*self.layout, "chat_template_kwargs")
+        sound += [key for key, name in self.names.items() if self.roles.get(name) in required]
+        for key in dict.fromkeys(sound):
             name, values = self.names[key], [row.get(key) for row in rows]
             if name in batch:  # another spelling of it
                 values = [old if new is None else new for old, new in zip(batch[name], values, strict=True)]

@@ -18,8 +18,7 @@ from datasets import Dataset, IterableDataset
 from datasets.table import MemoryMappedTable, table_cast
 from filelock import FileLock
 
-from ...common.codes import BAD, EFFECTS, Fault
-from ...common.findings import MAX_BAD, Findings
+from ...common.findings import BAD, EFFECTS, MAX_BAD, Fault, Findings
 from ...common.origins import ORIGIN, Origin
 from ..layouts.reader import Reader
 from ..layouts.storage import Data, rows_of, without

@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from statistics import mode
 from typing import Any
 
 import pyarrow as pa
@@ -30,9 +30,8 @@ DOCUMENTS = ("txt", "md")
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     if len(result) < len(pairs):
-        raise ValueError(
-            f"the key {Counter(key for key, _ in pairs).most_common()[0][0]!r} appears twice. Remove one."
-        )
+        twice = mode(key for key, _ in pairs)
+        raise ValueError(f"the key {twice!r} appears twice. Remove one.")
     return result
 
 
@@ -44,23 +43,23 @@ _DECODER = json.JSONDecoder(
 def _values(source: DataFile) -> Iterator[tuple[int, Any, int]]:
     """Yield each value, whether the values are on lines of their own, indented, or in an array."""
     chunks = source.read_text(_CHUNK)
-    text, position, line, open_array = next(chunks), 0, 1, 0
+    text, line, open_array = next(chunks), 1, 0
+    position = end = 0  # of the last value
     table = _WHOLE_TABLE.search(text[:10_000]) if text.lstrip().startswith("{") else None
-    limit = (
-        64 * MAX_ROW if table and table[1] not in (*CHATS, "prompt", "completion", "chosen", "rejected") else MAX_ROW
-    )
+    is_table = table is not None and table[1] not in (*CHATS, "prompt", "completion", "chosen", "rejected")
+    limit = 64 * MAX_ROW if is_table else MAX_ROW
     while True:
-        start = _GAP.match(text, position).end()  # type: ignore[union-attr]
+        start = _GAP.match(text, end).end()  # type: ignore[union-attr]
         line, position = line + text.count("\n", position, start), start
         if position == len(text):
-            text, position = next(chunks, ""), 0
+            text, position, end = next(chunks, ""), 0, 0
             if text:
                 continue
             if open_array:
                 raise source.error(line, f"the array from line {open_array} is never closed. Is the file cut short?")
             return
         if text[position] == ("]" if open_array else "["):
-            position, open_array = position + 1, 0 if open_array else line
+            end, open_array = position + 1, 0 if open_array else line
             continue
         end = -1
         try:
@@ -71,7 +70,7 @@ def _values(source: DataFile) -> Iterator[tuple[int, Any, int]]:
                 if len(text) - position > limit:
                     raise source.too_long(line) from None
                 if more := "".join(next(chunks, "") for _ in range(1 + (len(text) - position) // _CHUNK)):
-                    text, position = text[position:] + more, 0
+                    text, position, end = text[position:] + more, 0, 0
                     continue
             at = line + text.count("\n", position, error.pos)
             source.bad[line] = (
@@ -94,7 +93,7 @@ def _values(source: DataFile) -> Iterator[tuple[int, Any, int]]:
             yield line, value, end - position
         if end - position > limit:
             raise source.too_long(line)
-        line, position, limit = line + text.count("\n", position, end), end, MAX_ROW
+        limit = MAX_ROW
 
 
 def _rows_inside(source: DataFile, value: Any, columns: Columns) -> list[Any] | None:

@@ -10,9 +10,8 @@ from typing import Any, Self
 from datasets import Dataset, Features, IterableDataset, Value
 from transformers import ProcessorMixin
 
-from ...common.codes import Fault
 from ...common.escaping import escape, warn
-from ...common.findings import Findings
+from ...common.findings import Fault, Findings
 from ...common.origins import ORIGIN
 from ..media.rows import CHAT_COLUMNS, MEDIA_COLUMNS, Row
 from ..media.scanning import undecoded

@@ -83,6 +83,12 @@ def split_reasoning(text: str) -> tuple[str, str]:
     return (text[: match.start()], text[match.end() :]) if match else ("", text)
 
 
+def reasoning_of(turn: Mapping[str, Any]) -> str:
+    before, _ = split_reasoning(text_of(turn))
+    thoughts = [turn.get(key) for key in REASONING_KEYS] + [before.rpartition("<think>")[2]]
+    return next((str(thought).strip() for thought in thoughts if thought), "")
+
+
 def from_json(value: Any, name: str) -> Any:
     """Parse a value that may be given as JSON text. Blank text is no value."""
     if not isinstance(value, str):

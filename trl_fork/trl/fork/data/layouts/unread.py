@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 
 from datasets import Dataset
 
-from ...common.codes import Fault
 from ...common.escaping import warn
+from ...common.findings import Fault
 from ..media.rows import MEDIA_COLUMNS, Row, has_media, looks_like_image
 from ..media.scanning import undecoded
 from ..task import Task
