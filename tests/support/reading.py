@@ -1,7 +1,7 @@
 from trl.fork.common.findings import Findings
 from trl.fork.common.origins import ORIGIN
+from trl.fork.data.dataset import without
 from trl.fork.data.layouts.reader import Reader
-from trl.fork.data.layouts.storage import without
 from trl.fork.data.task import Task
 
 

@@ -20,8 +20,7 @@ from trl.trainer.utils import maybe_gather_lm_head_ctx
 
 from ..common.escaping import warn
 from ..common.findings import Fault, Findings
-from ..data.layouts.storage import Data, is_readable, may_hold
-from ..data.media.scanning import undecoded
+from ..data.dataset import Data, is_readable, may_hold, undecoded
 from ..data.task import Task
 from ..tokens.encoder import Encoder
 from ..tokens.render import ProcessingClass

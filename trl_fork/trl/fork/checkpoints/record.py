@@ -19,9 +19,8 @@ from trl.trainer.base_config import without_secrets
 
 from ..common.escaping import warn
 from ..common.isolation import local_part
+from ..data.dataset import leaves, tables, undecoded
 from ..data.example import digest
-from ..data.layouts.storage import leaves, tables
-from ..data.media.scanning import undecoded
 
 
 # Options that decide what is logged, saved or evaluated, where the run takes place, or how fast it is

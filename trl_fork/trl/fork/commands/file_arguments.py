@@ -12,9 +12,9 @@ from trl.scripts.utils import DatasetMixtureConfig, ScriptArguments
 from ..checkpoints.folder import may_have_other_draw
 from ..common.escaping import warn
 from ..common.findings import SKIPPED_ROWS, Findings, refuse
+from ..data.dataset import column_names
 from ..data.layouts.known import TEMPLATED, as_passed
 from ..data.layouts.reader import Reader
-from ..data.layouts.storage import column_names
 from ..data.layouts.transforms import Transform
 from ..data.sources.draw import Draw
 from ..data.sources.mixture import joined, mix

@@ -14,8 +14,8 @@ from trl.scripts.utils import DatasetMixtureConfig
 from ..common.escaping import escape
 from ..common.isolation import stop_token_ids
 from ..common.options import option
+from ..data.dataset import Row
 from ..data.layouts.known import REFERENCE
-from ..data.media.rows import Row
 from ..data.task import Task
 from ..evaluation.candidate import Candidate, is_reward_model
 from ..evaluation.decoding import Answer

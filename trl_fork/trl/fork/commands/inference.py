@@ -22,9 +22,9 @@ from trl.trainer.model_config import ModelConfig
 from trl.trainer.utils import get_quantization_config
 
 from ..common.options import option
+from ..data.dataset import by_name, column_names
 from ..data.files.loader import paths_of
 from ..data.layouts.known import TOKENS
-from ..data.layouts.storage import by_name, column_names
 from ..data.layouts.unread import with_image_column
 from ..data.task import Task
 from ..evaluation.candidate import Candidate, Serving, is_reward_model, sees_images

@@ -9,10 +9,11 @@ from transformers import ProcessorMixin
 
 from trl.data_utils import extract_prompt
 
+from .dataset import Row
 from .layouts.conversion import split_pair
 from .layouts.known import starts_conversation
 from .layouts.turns import Message, from_json, is_masked, last_turn_of, lists_tools, read_turns
-from .media.rows import MEDIA_COLUMNS, MediaRow, Row, has_media, lacks_template, split_media
+from .media.rows import MEDIA_COLUMNS, MediaRow, has_media, lacks_template, split_media
 from .task import Task
 
 

@@ -12,11 +12,12 @@ from typing import Any
 
 import xxhash
 
+from .dataset import Row
 from .example import digest
 from .files.values import LOOKS_LIKE_TURNS, parsed
 from .layouts.known import CHATS, CONTEXTS, QUESTIONS, SYSTEMS
 from .layouts.turns import ROLES
-from .media.rows import Row, media_sources
+from .media.rows import media_sources
 
 
 _ASKING = (*SYSTEMS, "history", *QUESTIONS, *CONTEXTS, *CHATS, "chosen_messages")

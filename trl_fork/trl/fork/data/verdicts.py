@@ -16,8 +16,7 @@ from datasets.fingerprint import Hasher
 
 from ..common.findings import BAD, Fault, Findings
 from ..common.origins import ORIGIN, Origin
-from .layouts.storage import Data, column_names, rows_of, tables, with_columns, without
-from .media.rows import Row
+from .dataset import Data, Row, column_names, rows_of, tables, with_columns, without
 
 
 VERDICT = "trl_verdict"

@@ -9,8 +9,8 @@ from typing import Any
 
 from trl.trainer.utils import get_callable_name
 
+from ..data.dataset import Row
 from ..data.layouts.known import REFERENCE
-from ..data.media.rows import Row
 from .metrics import resolve_metrics, scored_text
 from .responses import ResponseParser
 

@@ -4,9 +4,10 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from ..data.dataset import Row
 from ..data.layouts.known import is_internal, known_names
 from ..data.layouts.storage import portable
-from ..data.media.rows import MEDIA_COLUMNS, Row
+from ..data.media.rows import MEDIA_COLUMNS
 from ..data.task import Task
 
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from ..common.origins import Origin, naming
+from ..data.dataset import Row
 from ..data.example import Example
 from ..data.layouts.known import TURN, as_passed
 from ..data.layouts.turns import text_of
-from ..data.media.rows import Row
 from ..data.task import Task
 from ..tokens.encoder import Encoder
 from ..tokens.render import Encoded, Renderer

@@ -10,9 +10,9 @@ import numpy as np
 from trl.data_utils import common_prefix_length
 
 from ..common.origins import Origin, naming
+from ..data.dataset import Data, is_readable
 from ..data.example import Example
 from ..data.layouts.known import TURN, is_internal
-from ..data.layouts.storage import Data, is_readable
 from ..data.layouts.turns import is_masked, text_of
 from ..data.media.loading import image_size
 from ..data.media.rows import MEDIA_COLUMNS

@@ -13,11 +13,11 @@ from trl import chat_template_utils
 from trl.chat_template_utils import add_response_schema, parse_response
 
 from ..checks.labels.conservation import turn_markers
+from ..data.dataset import Row
 from ..data.example import Example
 from ..data.layouts.known import REFERENCE
 from ..data.layouts.services import Turn
 from ..data.layouts.turns import REASONING_KEYS, read_tools
-from ..data.media.rows import Row
 from ..tokens.each_turn import Turns
 from ..tokens.render import Renderer
 from .metrics import scored_text

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..common.escaping import warn
 from ..common.origins import Origin, listed
-from ..data.media.rows import Row
+from ..data.dataset import Row
 from .calling import REWARD
 from .measures import Measures
 from .metrics import Metric, bleu, call_scores, chrf, exact_match, rouge_l

@@ -12,11 +12,11 @@ import xxhash
 
 from ..common.escaping import warn
 from ..common.origins import ORIGIN, Origin, listed
+from ..data.dataset import Data, Row, undecoded
 from ..data.example import COLUMNS, spelt, with_system
 from ..data.layouts.known import ANSWERS, AS_GIVEN, TURN, is_undesirable
-from ..data.layouts.storage import Data, portable
-from ..data.media.rows import MEDIA_COLUMNS, Row, has_media
-from ..data.media.scanning import undecoded
+from ..data.layouts.storage import portable
+from ..data.media.rows import MEDIA_COLUMNS, has_media
 from ..data.task import Task
 from .questions import scored_turns
 from .versions import media_version

@@ -12,9 +12,10 @@ import xxhash
 from transformers.utils import cached_file
 
 from ..adapters.loading import is_adapter_folder
+from ..data.dataset import Row
 from ..data.example import digest
 from ..data.media.loading import location_of
-from ..data.media.rows import Row, has_media, media_sources
+from ..data.media.rows import has_media, media_sources
 
 
 _OF_A_MODEL = (".safetensors", ".bin", ".json", ".jinja", ".model", ".py")

@@ -30,7 +30,7 @@ from ..common.findings import Finding, Findings, refuse
 from ..common.isolation import on_first_process, swapped
 from ..common.origins import listed
 from ..compute.passes.failures import origins_of
-from ..data.layouts.storage import Data, by_name
+from ..data.dataset import Data, by_name
 from .defaults import choose_rate, keep_adapter_in_float32, set_default_rate
 from .saving import SavingHooks
 

@@ -9,7 +9,8 @@ from transformers import ProcessorMixin
 
 from ..common.origins import Origin, naming
 from ..common.wrapping import around
-from ..data.media.rows import Row, has_prefix_attention
+from ..data.dataset import Row
+from ..data.media.rows import has_prefix_attention
 from ..data.task import Task
 from ..tokens.collate import TRAINED, Batcher, joined
 from ..tokens.encoder import Encoder

@@ -11,10 +11,10 @@ from ..common.escaping import warn
 from ..common.findings import Findings
 from ..common.isolation import forked_rng, restored_modes, swapped
 from ..common.wrapping import Function, around
+from ..data.dataset import Data, Datasets, by_name, undecoded
 from ..data.example import with_system
 from ..data.layouts.reader import Reader
-from ..data.layouts.storage import Data, Datasets, by_name
-from ..data.media.scanning import first_media_row, undecoded
+from ..data.media.scanning import first_media_row
 from ..data.task import Task
 from ..evaluation.decoding import generation_config
 from ..evaluation.metrics import resolve_metrics

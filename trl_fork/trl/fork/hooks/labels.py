@@ -16,7 +16,7 @@ from ..checks.labels.token_rules import Subject
 from ..checks.labels.watching import Watch
 from ..common.findings import Findings
 from ..common.isolation import forked_rng, swapped
-from ..data.layouts.storage import Data
+from ..data.dataset import Data
 from ..data.task import Task
 from ..tokens.encoder import Encoder
 from ..tokens.pipeline import Mode, Prepared

@@ -17,13 +17,12 @@ from ..adapters.tokens import add_stop_token, end_of_turn, train_new_tokens
 from ..checks.labels.report import LabelReport, show
 from ..common.findings import Findings, refuse
 from ..common.isolation import on_first_process, swapped
+from ..data.dataset import Data, Row, undecoded
 from ..data.example import TEXT_COLUMNS
 from ..data.groups import group_of
 from ..data.layouts.reader import Reader, text_field_of
-from ..data.layouts.storage import Data
 from ..data.media.options import freeze_vision_tower, limit_media
-from ..data.media.rows import MEDIA_COLUMNS, Row
-from ..data.media.scanning import undecoded
+from ..data.media.rows import MEDIA_COLUMNS
 from ..data.task import Task
 from ..evaluation.evaluator import evaluate_questions
 from ..evaluation.responses import keep_response_format

@@ -10,7 +10,7 @@ from ..checks.labels.prompts import prompt_report
 from ..checks.labels.report import LabelReport, show
 from ..checks.run.watch import Rollout
 from ..common.findings import Findings
-from ..data.layouts.storage import Datasets, by_name
+from ..data.dataset import Datasets, by_name
 from .prompts import Prompts
 from .steps import StepHooks
 

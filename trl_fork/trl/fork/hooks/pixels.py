@@ -12,9 +12,7 @@ from ..compute.sharing.host import moved
 from ..tokens.collate import TOKEN_TYPES, joined
 
 
-PIXELS = (
-    "pixels"  # the key under which a batch has each row's inputs, as plain dictionaries that a checkpoint can hold
-)
+PIXELS = "pixels"  # the key of each row's inputs in a batch, as plain dictionaries that a checkpoint can hold
 
 
 class RowMedia(list[Any]):

@@ -14,12 +14,12 @@ from ..checks.labels.prompts import PromptRules
 from ..common.findings import Findings
 from ..common.origins import ORIGIN, Origin, naming
 from ..common.wrapping import Function, around
+from ..data.dataset import Data, Row, column_names, each_dataset, is_readable
 from ..data.example import COLUMNS, Content, Example, digest, with_system
 from ..data.layouts.known import as_passed, best_layout, known_layouts
 from ..data.layouts.reader import Reader
-from ..data.layouts.storage import Data, column_names, each_dataset, is_readable
 from ..data.media.loading import load_image
-from ..data.media.rows import MEDIA_COLUMNS, Row, has_video
+from ..data.media.rows import MEDIA_COLUMNS, has_video
 from ..data.media.scanning import NEEDS_VISION_MODEL, refuse_media
 from ..data.task import Task
 from ..evaluation.responses import ResponseParser

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from transformers import Trainer, TrainingArguments
 
 from ..common.wrapping import Function, around
-from ..data.layouts.storage import Data, each_dataset
+from ..data.dataset import Data, each_dataset
 from ..data.task import Task
 from ..tokens.encoder import Encoder
 from ..tokens.pipeline import RowPipeline, UpstreamPreparation

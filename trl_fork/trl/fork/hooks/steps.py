@@ -18,7 +18,7 @@ from ..compute.passes.step import Step
 from ..compute.sharing.host import moved
 from ..compute.sharing.planning import PIXELS
 from ..compute.sharing.support import set_prefix_sharing, sharing_of
-from ..data.layouts.storage import Datasets
+from ..data.dataset import Datasets
 from ..data.media.options import vision_tower
 from .base import means_of_sets
 from .memory import choose_budget, passes_for, touch_all_weights, training_in_passes, try_longest_row, with_fast_layers

@@ -11,7 +11,7 @@ from transformers.utils import is_rich_available
 from trl.trainer.utils import log_table_to_comet_experiment
 
 from ..common.escaping import escape
-from ..data.layouts.storage import Data, rows_of
+from ..data.dataset import Data, rows_of
 from ..evaluation.loop import Loop
 from .batches import Batch
 from .rollout import roll_out

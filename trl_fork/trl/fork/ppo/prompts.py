@@ -17,10 +17,10 @@ from ..common.findings import Findings, refuse
 from ..common.isolation import stop_token_ids
 from ..common.origins import Origin
 from ..compute.sharing.parts import backbone_of, plain
+from ..data.dataset import Data, each_dataset, is_readable
 from ..data.example import Example, with_system
 from ..data.layouts.known import as_passed
 from ..data.layouts.reader import Reader
-from ..data.layouts.storage import Data, each_dataset, is_readable
 from ..data.media.scanning import refuse_media
 from ..data.task import Task
 from ..evaluation.responses import ResponseParser

@@ -13,9 +13,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from trl.trainer.utils import model_accepts_images, pad
 
 from ..compute.sharing.parts import plain
+from ..data.dataset import Data, Row
 from ..data.example import Example
-from ..data.layouts.storage import Data
-from ..data.media.rows import Row
 from ..data.task import Task
 from ..evaluation.calling import RewardFunction, by_unique_name, call_reward_function, reward_arguments
 from ..tokens.render import ProcessingClass, Renderer

@@ -11,7 +11,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from ..common.isolation import forked_rng, generating
 from ..compute.passes.inference import inference_of
 from ..compute.sharing.parts import backbone_of, plain
-from ..data.layouts.storage import Data
+from ..data.dataset import Data
 from .batches import Batch, batch_of, input_names, prompt_batch
 
 

@@ -13,8 +13,8 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from trl.chat_template_utils import get_training_chat_template
 
 from ..common.escaping import warn
+from ..data.dataset import Data, may_hold
 from ..data.example import Example
-from ..data.layouts.storage import Data, may_hold
 from ..data.layouts.turns import (
     CALLS_KEY,
     END_OF_REASONING,

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from ..data.dataset import Row
 from ..data.example import Example, with_system
-from ..data.media.rows import Row, has_media
+from ..data.media.rows import has_media
 from ..data.task import Task
 from .each_turn import Turns
 from .render import Encoded, Renderer, Tokens

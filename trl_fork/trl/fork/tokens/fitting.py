@@ -12,9 +12,8 @@ from transformers import PreTrainedModel
 
 from ..common.findings import Fault
 from ..common.origins import Origin
+from ..data.dataset import Data, Row, column_names, map_rows, quietly, rows_of, tables, without
 from ..data.files.records import DOCUMENTS
-from ..data.layouts.storage import Data, column_names, map_rows, quietly, rows_of, tables, without
-from ..data.media.rows import Row
 from ..data.task import Task
 from .collate import needed_length
 from .render import Encoded, Renderer

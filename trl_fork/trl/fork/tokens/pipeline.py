@@ -16,12 +16,12 @@ from trl.trainer.utils import global_then_local_main_first
 
 from ..common.findings import Fault, Findings
 from ..common.origins import ORIGIN
+from ..data.dataset import Data, Row, column_names, is_readable, undecoded, without
 from ..data.example import ANSWER_MEDIA_COLUMNS, COLUMNS
 from ..data.layouts.known import USUAL_CHATS
 from ..data.layouts.reader import Reader, Reading, text_field_of
-from ..data.layouts.storage import Data, column_names, is_readable, without
-from ..data.media.rows import CHAT_COLUMNS, MEDIA_COLUMNS, Row, has_media, has_prefix_attention, has_video
-from ..data.media.scanning import NEEDS_VISION_MODEL, first_media_row, refuse_media, undecoded
+from ..data.media.rows import CHAT_COLUMNS, MEDIA_COLUMNS, has_media, has_prefix_attention, has_video
+from ..data.media.scanning import NEEDS_VISION_MODEL, first_media_row, refuse_media
 from ..data.task import Task
 from ..data.verdicts import sifted, with_origins
 from .each_turn import keeping_reasoning

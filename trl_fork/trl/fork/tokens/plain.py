@@ -8,13 +8,12 @@ from transformers import TrainingArguments
 
 from ..common.findings import Findings, refuse
 from ..common.origins import ORIGIN, Origin, naming
+from ..data.dataset import Data, Datasets, Row, column_names, each_dataset, is_readable, undecoded
 from ..data.example import TEXT_COLUMNS, with_system
 from ..data.layouts.known import is_internal
 from ..data.layouts.reader import Reader
-from ..data.layouts.storage import Data, Datasets, column_names, each_dataset, is_readable
 from ..data.layouts.turns import is_masked
-from ..data.media.rows import MEDIA_COLUMNS, Row, has_media
-from ..data.media.scanning import undecoded
+from ..data.media.rows import MEDIA_COLUMNS, has_media
 from ..data.task import Task
 
 

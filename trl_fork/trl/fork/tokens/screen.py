@@ -12,11 +12,9 @@ from jinja2 import TemplateError
 
 from ..common.findings import BAD, Fault, Findings
 from ..common.origins import Origin, cause_of
-from ..data.layouts.storage import Data, map_rows, rows_of, with_columns, without
+from ..data.dataset import Data, Row, map_rows, rows_of, undecoded, with_columns, without
 from ..data.media.loading import image_size
 from ..data.media.options import ImageLengths
-from ..data.media.rows import Row
-from ..data.media.scanning import undecoded
 from ..data.task import Task
 from ..data.verdicts import VERDICT, bad, faults_of, is_dropped, mapped, sifted, verdict
 from .collate import process

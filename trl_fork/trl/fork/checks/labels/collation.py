@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...data.media.rows import Row
+from ...data.dataset import Row
 from ...data.task import Task
 from ...data.verdicts import VERDICT
 

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from torch.utils._pytree import tree_leaves
 
 from ...common.findings import Fault
+from ...data.dataset import Row
 from ...data.example import COLUMNS, Example
 from ...data.layouts.known import CONTEXTS, QUESTIONS, SYSTEMS, is_undesirable
 from ...data.layouts.turns import REASONING_KEYS, ROLES, text_of
-from ...data.media.rows import MEDIA_COLUMNS, Row, has_media
+from ...data.media.rows import MEDIA_COLUMNS, has_media
 from ...data.task import Task
 from .conservation import TokenText
 

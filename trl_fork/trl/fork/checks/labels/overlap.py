@@ -8,10 +8,9 @@ from datasets import Dataset
 from transformers import TrainingArguments
 
 from ...common.findings import Fault, Findings
+from ...data.dataset import Data, is_readable, rows_of, undecoded
 from ...data.example import COLUMNS, digest
 from ...data.layouts.reader import text_field_of
-from ...data.layouts.storage import Data, is_readable, rows_of
-from ...data.media.scanning import undecoded
 from ...data.verdicts import origins_at
 
 

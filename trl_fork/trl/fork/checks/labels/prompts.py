@@ -5,10 +5,8 @@ from collections.abc import Iterator
 
 from ...common.findings import Fault, Findings
 from ...common.origins import Origin, naming
-from ...data.layouts.storage import Data
+from ...data.dataset import Data, Row, undecoded
 from ...data.layouts.turns import text_of
-from ...data.media.rows import Row
-from ...data.media.scanning import undecoded
 from ...tokens.encoder import Encoder
 from ...tokens.render import Encoded, Renderer
 from .conservation import markers_in, turn_markers

@@ -7,11 +7,9 @@ from itertools import islice
 import numpy as np
 
 from ...common.findings import Fault
+from ...data.dataset import Data, Row, is_readable, undecoded
 from ...data.example import Example
-from ...data.layouts.storage import Data, is_readable
 from ...data.layouts.turns import is_masked, split_reasoning, text_of
-from ...data.media.rows import Row
-from ...data.media.scanning import undecoded
 from ...tokens.encoder import Encoder
 from ...tokens.fitting import Fitting
 from ...tokens.render import Encoded

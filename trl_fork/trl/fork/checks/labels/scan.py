@@ -15,9 +15,9 @@ from transformers import TrainingArguments
 
 from ...common.findings import BAD, Findings
 from ...common.origins import ORIGIN, Origin
-from ...data.layouts.storage import Data, rows_of
-from ...data.media.rows import MEDIA_COLUMNS, Row
-from ...data.media.scanning import first_media_row, undecoded
+from ...data.dataset import Data, Row, rows_of, undecoded
+from ...data.media.rows import MEDIA_COLUMNS
+from ...data.media.scanning import first_media_row
 from ...data.verdicts import is_dropped, report
 from ...tokens.pipeline import Mode, Prepared
 from .collation import Collator, Sequence

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from itertools import compress
 
 from ...common.findings import Fault
+from ...data.dataset import Row
 from ...data.example import Content, Example
 from ...data.layouts.turns import ROLES, Message, has_calls, is_masked, last_turn_of, mark_of, split_reasoning, text_of
-from ...data.media.rows import Row
 from ...data.task import Task
 from ...tokens.encoder import Encoder
 from ...tokens.render import Encoded

@@ -9,8 +9,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArgum
 
 from ...common.findings import Fault
 from ...common.isolation import stop_token_ids
+from ...data.dataset import Row
 from ...data.layouts.turns import is_masked
-from ...data.media.rows import Row
 from ...data.task import Task
 from ...tokens.render import ProcessingClass, Renderer
 from .collation import Sequence

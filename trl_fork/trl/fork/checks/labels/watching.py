@@ -10,9 +10,8 @@ from datasets import Dataset
 
 from ...common.findings import BAD, Fault, Findings
 from ...common.origins import Origin
+from ...data.dataset import Data, is_readable, undecoded
 from ...data.example import digest
-from ...data.layouts.storage import Data, is_readable
-from ...data.media.scanning import undecoded
 from ...data.task import Task
 from ...data.verdicts import origins_at
 from .collation import Collator

@@ -75,9 +75,7 @@ class Probe:
 
     def _costs(self) -> list[Costs]:
         """Return those of each device."""
-        self._use(
-            self.text(2), Round(is_checkpointed=False)
-        )  # which tries prefix sharing out, and makes the gradients
+        self._use(self.text(2), Round(is_checkpointed=False))  # which tries sharing out, and makes the gradients
         rounds = Round(is_checkpointed=False), Round(is_checkpointed=True)
         uses = [self._use(self.text(length), this) for this in rounds for length in PROBE_LENGTHS]
         return [Costs.of(own, self.config) for own in zip(*uses, strict=True)]

@@ -8,7 +8,8 @@ from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 
 from ...common.origins import Origin
-from ...data.media.rows import MEDIA_COLUMNS, Row
+from ...data.dataset import Row
+from ...data.media.rows import MEDIA_COLUMNS
 from ...data.verdicts import origins_at
 from .running import Passes, RowTooLong
 

@@ -10,9 +10,10 @@ from statistics import mode
 from typing import Any
 
 from ...common.origins import ORIGIN
+from ..dataset import Row
 from ..layouts.known import AS_GIVEN, CHATS, LABELS, is_internal
 from ..layouts.storage import portable
-from ..media.rows import IMAGE_FORMATS, MEDIA_COLUMNS, Row
+from ..media.rows import IMAGE_FORMATS, MEDIA_COLUMNS
 from ..verdicts import origin_array
 from .columns import Columns
 from .records import DOCUMENTS, read_document, read_image, read_json, read_parquet

@@ -20,9 +20,8 @@ from filelock import FileLock
 
 from ...common.findings import BAD, EFFECTS, MAX_BAD, Fault, Findings
 from ...common.origins import ORIGIN, Origin
+from ..dataset import Data, Row, rows_of, without
 from ..layouts.reader import Reader
-from ..layouts.storage import Data, rows_of, without
-from ..media.rows import Row
 from ..task import Task
 from .batches import READERS, Batches
 from .columns import Columns

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets import ClassLabel, Dataset, DatasetInfo, Features
 
+from ..dataset import undecoded
 from ..layouts.known import CHATS, LABELS
-from ..media.scanning import undecoded
 from .columns import Columns
 from .source import MAX_DEPTH, MAX_ROW, DataFile, Record, characters
 from .values import Number

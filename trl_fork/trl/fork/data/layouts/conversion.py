@@ -3,7 +3,7 @@
 import json
 from typing import Any, cast
 
-from ..media.rows import Row
+from ..dataset import Row
 from ..task import Task
 from .known import ANSWERS, CHATS, GEMINI_SYSTEMS, LABEL_VALUES, Layout, starts_conversation
 from .services import TOOL_KEYS

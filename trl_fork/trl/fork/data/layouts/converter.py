@@ -8,14 +8,13 @@ import datasets
 import pyarrow.compute as pc
 from datasets import Dataset, Features, IterableDataset, Json, Value
 
+from ..dataset import Data, Row, leaves, map_rows, rows_of, tables, undecoded, with_columns
 from ..example import Example
-from ..media.rows import Row
-from ..media.scanning import undecoded
 from ..task import Task
 from ..verdicts import VERDICT, bad
 from .conversion import convert
 from .known import NUMBERS, REFERENCE, Layout, numbers_in, refuse_weight
-from .storage import Data, leaves, map_rows, restored, rows_of, stored, tables, with_columns
+from .storage import restored, stored
 from .turns import LOSS_KEYS
 
 

@@ -9,7 +9,8 @@ from itertools import product
 from typing import Any
 
 from ...common.origins import ORIGIN
-from ..media.rows import MEDIA_COLUMNS, Row
+from ..dataset import Row
+from ..media.rows import MEDIA_COLUMNS
 from ..task import Task
 from .turns import LOSS_KEYS, ROLES, is_json_answer
 

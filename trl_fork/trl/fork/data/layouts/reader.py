@@ -13,13 +13,12 @@ from transformers import ProcessorMixin
 from ...common.escaping import escape, warn
 from ...common.findings import Fault, Findings
 from ...common.origins import ORIGIN
-from ..media.rows import CHAT_COLUMNS, MEDIA_COLUMNS, Row
-from ..media.scanning import undecoded
+from ..dataset import Data, Row, column_names, is_readable, rows_of, undecoded, with_columns
+from ..media.rows import CHAT_COLUMNS, MEDIA_COLUMNS
 from ..task import Task
 from ..verdicts import sifted, with_origins
 from .converter import Converter
 from .known import ANSWERS, COPIED, NUMBERS, TOKENS, Layout, is_internal, known_names, recognise
-from .storage import Data, column_names, is_readable, rows_of, with_columns
 from .unread import how_to_train, misleading, unread_labels, unread_margins, video_ids, with_image_column
 
 

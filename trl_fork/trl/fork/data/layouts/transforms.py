@@ -12,11 +12,9 @@ from typing import Any
 from datasets import ClassLabel, Dataset
 
 from ...common.origins import ORIGIN
-from ..media.rows import Row
-from ..media.scanning import undecoded
+from ..dataset import Data, Row, column_names, quietly, rows_of, undecoded
 from ..verdicts import VERDICT, bad
 from .known import TEMPLATED
-from .storage import Data, column_names, quietly, rows_of
 
 
 _PLACE = re.compile(r"\{([^{}]+)\}")

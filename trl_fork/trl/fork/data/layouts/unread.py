@@ -9,11 +9,10 @@ from datasets import Dataset
 
 from ...common.escaping import warn
 from ...common.findings import Fault
-from ..media.rows import MEDIA_COLUMNS, Row, has_media, looks_like_image
-from ..media.scanning import undecoded
+from ..dataset import Data, Row, undecoded, with_columns
+from ..media.rows import MEDIA_COLUMNS, has_media, looks_like_image
 from ..task import Task
 from .known import ANSWERS, QUESTIONS, Layout, is_internal
-from .storage import Data, with_columns
 
 
 _OWN_COLUMNS = ("prompt", "completion", "chosen", "rejected", "messages", "conversations")

@@ -1,7 +1,7 @@
 """Find a row's images and videos, and give each one a placeholder in the row's text."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from transformers import ProcessorMixin
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from ..dataset import Row
 from .loading import Resized, load_image
 from .video import Clip, load_video
 
@@ -25,7 +26,6 @@ _SOURCE_KEYS = ("image", "video", "image_url", "video_url", "url", "path", "base
 _SIZE_KEYS = ("max_pixels", "min_pixels", "resized_height", "resized_width")
 _TIMING_KEYS = {"fps": "fps", "sample_fps": "fps", "video_start": "start", "video_end": "end"}
 
-Row = Mapping[str, Any]
 Decoded = tuple[list[Any], list[Any]]  # a row's images, and the frames and metadata of its videos
 
 
@@ -55,9 +55,8 @@ class MediaRow:
         """Return the images, and a `(frames, metadata)` pair for each video."""
         if self.videos and getattr(processor, "video_processor", None) is None:
             raise ValueError(f"it has a video, but {type(processor).__name__} takes none. Pass frames as `images`.")
-        return [load_image(item) for item in self.images], [
-            load_video(item, processor.video_processor) for item in self.videos
-        ]
+        images = list(map(load_image, self.images))
+        return images, [load_video(item, processor.video_processor) for item in self.videos]
 
 
 def looks_like_image(value: object) -> bool:
@@ -106,6 +105,11 @@ def _parts(messages: Any) -> list[dict[str, Any]]:
     return [part for content in contents if isinstance(content, list) for part in content if isinstance(part, dict)]
 
 
+def _media_parts(row: Row) -> list[dict[str, Any]]:
+    chats = [row[column] for column in CHAT_COLUMNS if column in row]
+    return [part for chat in chats for part in _parts(chat) if part.get("type") in _PART_KINDS]
+
+
 def _column(row: Row, kind: str) -> list[Any]:
     one, many = row.get(kind), row.get(f"{kind}s")
     # A list in `video` holds the frames of one video
@@ -124,8 +128,7 @@ def has_media(row: Row) -> bool:
     for value in (row[column] for column in MEDIA_COLUMNS if column in row):
         if any(item is not None for item in (value if isinstance(value, list | tuple) else [value])):
             return True
-    chats = [row[column] for column in CHAT_COLUMNS if column in row]
-    return any(part.get("type") in _PART_KINDS for chat in chats for part in _parts(chat))
+    return bool(_media_parts(row))
 
 
 def _source(part: dict[str, Any]) -> Any:
@@ -139,13 +142,11 @@ def _source(part: dict[str, Any]) -> Any:
 
 def has_unlisted_media(row: Row) -> bool:
     """Whether the row has media other than the images of its `image` or `images` column."""
-    parts = [part for column in CHAT_COLUMNS for part in _parts(row.get(column)) if part.get("type") in _PART_KINDS]
-    return any(part["type"] != "image" or _source(part) is not None for part in parts) or bool(_column(row, "video"))
+    return has_video(row) or any(part["type"] != "image" or _source(part) is not None for part in _media_parts(row))
 
 
 def has_video(row: Row) -> bool:
-    parts = [part for column in CHAT_COLUMNS for part in _parts(row.get(column))]
-    return any(_PART_KINDS.get(str(part.get("type"))) == "video" for part in parts) or bool(_column(row, "video"))
+    return bool(_column(row, "video")) or any(_PART_KINDS[part["type"]] == "video" for part in _media_parts(row))
 
 
 def _take_source(part: dict[str, Any], given: list[Any]) -> Any:
@@ -212,9 +213,8 @@ def _split_messages(row: Row, original: list[dict[str, Any]], processor: Process
                 first = next((index for index in users if isinstance(original[index]["content"], str)), users[0])
                 messages[first]["content"][:0] = [{"type": kind} for _ in given]
         parts = [part for part in _parts(messages) if part["type"] == kind]
-        if (
-            all(isinstance(item, str) for item in given) and [part.get("source") for part in parts] == given
-        ):  # the column only repeats them
+        inside = [part.get("source") for part in parts]
+        if all(isinstance(item, str) for item in given) and inside == given:  # the column only repeats them
             given = []
         if (bare := sum("source" not in part for part in parts)) != len(given):
             raise _count_error(kind, bare, len(given))
@@ -247,10 +247,9 @@ def split_media(row: Row, column: str, processor: ProcessorMixin) -> MediaRow:
     user turn. In a row without media, a tag stays text. The row is not modified. The message of a `ValueError`
     continues the phrase "Row N of the dataset:".
     """
-    content = row[column]
-    return (
-        _split_text(row, content, processor) if isinstance(content, str) else _split_messages(row, content, processor)
-    )
+    if isinstance(row[column], str):
+        return _split_text(row, row[column], processor)
+    return _split_messages(row, row[column], processor)
 
 
 @cache

@@ -1,8 +1,7 @@
 """Look through a dataset for media."""
 
-import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
@@ -10,43 +9,14 @@ import datasets
 from datasets import Dataset, IterableDataset
 
 from ...common.origins import Origin
-from .rows import CHAT_COLUMNS, MEDIA_COLUMNS, Row, has_media, has_unlisted_media
+from ..dataset import Row, each_dataset, undecoded
+from .rows import CHAT_COLUMNS, MEDIA_COLUMNS, has_media, has_unlisted_media
 
 
 NEEDS_VISION_MODEL = "The dataset is vision-related, so use a vision-language model with its processor."
 _STREAM_PEEK = 100
 
 RowTest = Callable[[Row], bool]
-
-
-def walk(feature: Any) -> Iterator[Any]:
-    yield feature
-    if isinstance(feature, dict | list):
-        for child in feature.values() if isinstance(feature, dict) else feature:
-            yield from walk(child)
-    elif isinstance(feature, datasets.List | datasets.LargeList):
-        yield from walk(feature.feature)
-
-
-def undecoded(dataset: Any) -> Any:
-    """Return a view of `dataset` that gives its images and videos as `{"bytes", "path"}`, and so opens no file."""
-    if not isinstance(dataset, Dataset | IterableDataset) or dataset.features is None:
-        return dataset
-    if isinstance(dataset, Dataset) and dataset.format["type"] == "custom":  # a transform expects decoded values
-        return dataset
-    features = copy.deepcopy(dataset.features)
-    media = [
-        feature for feature in walk(features) if isinstance(feature, datasets.Image | datasets.Video | datasets.Audio)
-    ]
-    if not media:
-        return dataset
-    if isinstance(dataset, IterableDataset):
-        return dataset.decode(False)
-    for feature in media:
-        feature.decode = False
-    view = dataset.with_format(None)
-    view.info.features = datasets.Features(features)  # the storage is the same, so a cast would only copy it
-    return view
 
 
 def _may_hold_media(name: str, feature: Any) -> bool:
@@ -100,8 +70,5 @@ def refuse_unlisted_media(train_dataset: Any, eval_dataset: Any) -> tuple[Any, A
     names = getattr(train_dataset, "column_names", None) or next(iter(train_dataset or ()), ())
     test = has_unlisted_media if "image" in names or "images" in names else has_media
     remedy = "This trainer reads only an `images` column, of a vision-language model. Move the images there."
-    if isinstance(eval_dataset, dict):
-        eval_dataset = {name: refuse_media(item, name, remedy, test) for name, item in eval_dataset.items()}
-    else:
-        eval_dataset = refuse_media(eval_dataset, "eval", remedy, test)
-    return refuse_media(train_dataset, "train", remedy, test), eval_dataset
+    refusing = functools.partial(refuse_media, remedy=remedy, test=test)
+    return each_dataset(refusing, train_dataset, "train"), each_dataset(refusing, eval_dataset, "eval")

@@ -15,11 +15,9 @@ from datasets import Dataset
 
 from ...common.escaping import warn
 from ...common.origins import ORIGIN
+from ..dataset import Data, Row, undecoded
 from ..groups import group_of
 from ..layouts.reader import Reader
-from ..layouts.storage import Data
-from ..media.rows import Row
-from ..media.scanning import undecoded
 from ..verdicts import indices_of
 
 

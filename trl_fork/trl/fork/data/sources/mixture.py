@@ -14,9 +14,8 @@ from trl.data_utils import extract_prompt, unpair_preference_dataset
 
 from ...common.escaping import table, warn
 from ...common.findings import DataFileError, Finding
-from ..layouts.storage import Data, column_names, map_rows, portable, quietly, restored
-from ..media.rows import Row
-from ..media.scanning import undecoded
+from ..dataset import Data, Row, column_names, map_rows, quietly, undecoded
+from ..layouts.storage import portable, restored
 from ..task import Task
 from ..verdicts import indices_of
 from .draw import chosen

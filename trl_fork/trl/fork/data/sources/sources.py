@@ -15,6 +15,7 @@ from trl.scripts.utils import DatasetConfig
 
 from ...common.findings import Findings
 from ...common.origins import ORIGIN
+from ..dataset import Data, Row, map_rows, quietly, rows_of, undecoded, with_columns
 from ..files.batches import Batches, as_given, chunks, typical
 from ..files.columns import Columns
 from ..files.folders import files_in
@@ -23,10 +24,9 @@ from ..files.records import DOCUMENTS
 from ..files.source import DataFile, format_of
 from ..layouts.known import AS_GIVEN
 from ..layouts.reader import Reader, Reading
-from ..layouts.storage import Data, map_rows, quietly, restored, rows_of, with_columns
+from ..layouts.storage import restored
 from ..layouts.transforms import Transform
-from ..media.rows import IMAGE_FORMATS, Row
-from ..media.scanning import undecoded
+from ..media.rows import IMAGE_FORMATS
 from ..verdicts import mapped, sifted, with_origins
 from .draw import Draw, Lots, chosen, sides_of_stream
 
