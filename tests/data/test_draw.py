@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -127,6 +128,19 @@ def test_the_questions_of_an_image_stay_together(seed):
     rows = [row | {"image": f"{row['id'] % 20}.png"} for row in questions(seed, 40)]
     train, test = ids(rows, f"--test_split_size 10 --seed {seed}")
     assert len(test) == 10 and not {at % 20 for at in train} & {at % 20 for at in test}
+
+
+def test_a_folder_of_images_has_the_same_split_wherever_it_is():
+    for number in range(20):
+        Path(f"here/{number % 2}").mkdir(parents=True, exist_ok=True)
+        image(seed=number).save(f"here/{number % 2}/{number}.png")
+    shutil.copytree("here", "else/where")
+    splits = []
+    for name in ("here", "else/where"):
+        words = ["--dataset_name", name, "--prompt_template", "What?", "--answer_template", "{label}", "--use_cpu"]
+        options, args, _, mixture = sft.make_parser().parse_args_and_config([*words, "--test_split_size", "10"])
+        splits.append({Path(row["image"]).name for row in load_splits(options, args, mixture, "sft")[1]})
+    assert len(splits[0]) == 10 and splits[0] == splits[1]
 
 
 def test_a_model_of_an_earlier_draw_is_not_scored_without_a_word(caplog):

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 import xxhash
+from torch.utils._pytree import tree_map
 
 from .dataset import Row
 from .example import digest
@@ -58,10 +59,17 @@ def _shared_start(row: Row) -> Any:
     return row["input_ids"][: next((at for at, label in enumerate(labels) if int(label) != -100), 0) or None]
 
 
+def _unplaced(source: Any) -> Any:
+    """A file's absolute path is another on the next machine, so such a file is known by its name and size."""
+    if isinstance(source, str) and os.path.isabs(source) and os.path.isfile(source):
+        return os.path.basename(source), os.path.getsize(source)
+    return source
+
+
 def group_of(row: Row, text_field: str = "text", seed: int = 0) -> int:
     """Return a hash of 64 bits. `row` has the names that we read its columns by."""
     if media := media_sources(row):
-        return xxhash.xxh3_64_intdigest(digest(media), seed)
+        return xxhash.xxh3_64_intdigest(digest(tree_map(_unplaced, media)), seed)
     texts = list(dict.fromkeys(text for name in _ASKING if name in row for text in _asked(row[name])))
     shared = texts or _shared_start(row) or [row.get(text_field) or row]
     return xxhash.xxh3_64_intdigest("\0".join(map(str, shared)).encode(errors="replace"), seed)
