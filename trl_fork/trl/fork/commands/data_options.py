@@ -169,8 +169,9 @@ class FileParser(TrlParser):
             options.dataset_name = names[0] if len(names) == 1 else None
             options.datasets = options.datasets or (names if len(names) > 1 else [])
         options.datasets = list(map(entry_of, options.datasets))
-        if "use_cpu" in options and "RANK" in os.environ and not torch.accelerator.is_available():
+        if vars(options).get("use_cpu") is False and "RANK" in os.environ and not torch.accelerator.is_available():
             options.use_cpu = True  # or each process would train a model of its own
+            options.bf16 = bool(options.bf16)  # as in one process
         has_eval_rows = options.dataset_eval_file or options.test_split_size is not None
         if not has_eval_rows or "eval_strategy" not in options:
             return options, rest
