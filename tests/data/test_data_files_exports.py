@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import json
+import os
 import random
 import tracemalloc
 
@@ -44,6 +45,10 @@ def test_a_guessed_encoding_is_right_and_shows_a_line(write, caplog, encoding):
     content = "text\n" + f'"{text}"\n' * 5
     assert list(load_data_file(write("a.csv", content.encode(encoding)))["text"]) == [text] * 5
     assert "guessed the encoding" in caplog.text and text[:10] in caplog.text
+
+
+def test_a_file_whose_name_is_of_another_locale(write):
+    assert list(load_data_file(write(os.fsdecode(b"caf\xe9.csv"), "text\nOak\n"))) == [{"text": "Oak"}]
 
 
 def test_utf_8_whose_first_accent_comes_after_megabytes(write, caplog):

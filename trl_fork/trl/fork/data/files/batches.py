@@ -174,7 +174,7 @@ class Batches:
             for row in rows:
                 self.on_row({self.names[key]: value for key, value in row.items()})
         cleaned = {name: self._cleaned(source, name, lines, batch) for name in batch}
-        origins = origin_array(str(source.path), self.count, lines)
+        origins = origin_array(source.name, self.count, lines)
         self.count += len(lines)
         if self.keeps_given:
             cleaned[AS_GIVEN] = [as_given(plain(row)) for row in rows]

@@ -137,7 +137,7 @@ class Files:
             findings.announce()
         for source in self.sources:
             for line in sorted(source.bad):
-                findings.add(Fault(BAD, source.bad[line]), Origin(str(source.path), -1, line))
+                findings.add(Fault(BAD, source.bad[line]), Origin(source.name, -1, line))
         if streaming or len(findings.bad) > MAX_BAD * self.total:
             findings.settle(self.total)
         return dataset

@@ -1,6 +1,7 @@
 """A data file on disk: its format, its encoding, its limits, and errors that point into it."""
 
 import gzip
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -55,8 +56,13 @@ class DataFile:
     bad: dict[int, str] = field(default_factory=dict)
     good: int = 0
 
+    @property
+    def name(self) -> str:
+        """The path as text, which it may not be in another locale than it was made in."""
+        return os.fsencode(self.path).decode(errors="replace")
+
     def error(self, line: int | None, problem: str) -> DataFileError:
-        return DataFileError(escape(f"{Origin(str(self.path), 0, line) if line else self.path}: {problem}"))
+        return DataFileError(escape(f"{Origin(self.name, 0, line) if line else self.name}: {problem}"))
 
     @property
     def is_hopeless(self) -> bool:
