@@ -94,7 +94,7 @@ class ResponseParser:
             lead, found, _ = self._decode(self._written(turn, kwargs)[1]).partition(_TEXT)
             if found and (key is None or _THOUGHT in lead):
                 pattern = "".join(f"{item}?" if item.isspace() else re.escape(item) for item in lead)
-                yield pattern.replace(_THOUGHT, f"(?P<{key}>.*?)") + "(?P<content>.*)"
+                yield pattern.replace(_THOUGHT, f"(?P<{key}>.*?)", 1) + "(?P<content>.*)"
 
     def _unframed(self, ids: list[int], kwargs: dict[str, Any]) -> dict[str, str]:
         kwargs = {name: value for name, value in kwargs.items() if name != "tools"}
@@ -129,10 +129,9 @@ class ResponseParser:
             self.refuse_unread_calls()
         elif not is_chat:
             return text
-        kwargs = (row.get("chat_template_kwargs") or {}) | {"tools": read_tools(row.get("tools"))}
-        if has_calls or (kwargs["tools"] and self.reads_calls):
-            return [self.turn(ids, prompt_ids, kwargs)]
-        parts = self._unframed(ids, kwargs)
+        if has_calls or (row.get("tools") and self.reads_calls):
+            return [self.turn(ids, prompt_ids, {"tools": read_tools(row.get("tools"))})]
+        parts = self._unframed(ids, {})
         shows_answer = scored_text(parts).strip() == scored_text(text).strip()
         return [{"role": "assistant"} | ({"content": text} if shows_answer else parts)]
 
