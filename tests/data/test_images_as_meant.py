@@ -13,6 +13,7 @@ from peft import LoraConfig
 from PIL import Image
 from transformers import AutoProcessor, GenerationMixin
 
+from tests.support.scoring import saying
 from tests.support.tiny_checkpoints import EOS, assistant, chat_prompt, checkpoint, image, load, user
 from tests.support.tiny_families import family_checkpoint, template
 from tests.support.trainers import build, texts
@@ -40,13 +41,6 @@ def run(command, row, *flags, model=None):
     flags += ("--output_dir", "out") if command == "evaluate" else ("--output_file", "out.jsonl")
     assert main([command, "--model_name_or_path", model or checkpoint("qwen2_vl"), *flags]) == 0
     return json.loads(Path("out/metrics.json" if command == "evaluate" else "out.jsonl").read_text())
-
-
-def saying(monkeypatch, ids):
-    def generate(self, input_ids, **kwargs):
-        return torch.cat([input_ids, torch.tensor([ids], device=input_ids.device)], dim=1)
-
-    monkeypatch.setattr(GenerationMixin, "generate", generate)
 
 
 @pytest.mark.parametrize("name", ["file_name", "image_path"])

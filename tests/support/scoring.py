@@ -1,5 +1,5 @@
 import torch
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, GenerationMixin
 
 from tests.support.tiny_checkpoints import EOS, chat_prompt, checkpoint, load
 
@@ -24,3 +24,10 @@ def reward_model(folder):
         ).logits.item()
 
     return score
+
+
+def saying(monkeypatch, ids):
+    def generate(self, input_ids, **kwargs):
+        return torch.cat([input_ids, torch.tensor([ids], device=input_ids.device)], dim=1)
+
+    monkeypatch.setattr(GenerationMixin, "generate", generate)

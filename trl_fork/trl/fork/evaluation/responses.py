@@ -17,7 +17,7 @@ from ..data.dataset import Row
 from ..data.example import Example
 from ..data.layouts.known import REFERENCE
 from ..data.layouts.services import Turn
-from ..data.layouts.turns import REASONING_KEYS, read_tools
+from ..data.layouts.turns import REASONING_KEYS, read_tools, reasoning_of
 from ..tokens.each_turn import Turns
 from ..tokens.render import Renderer
 from .metrics import scored_text
@@ -118,7 +118,8 @@ class ResponseParser:
     def turn(self, ids: list[int], prompt_ids: list[int], kwargs: dict[str, Any], end: int | None = None) -> Turn:
         """The prompt was rendered with `kwargs`. The stop token, if it may be an ordinary one, is at `end`."""
         parsed = parse_response(self.tokenizer, ids, prompt_ids, kwargs.get("tools")) if self.format and ids else {}
-        if parsed.get("tool_calls") or (parsed and not parsed["content"]):  # it may not have ended its reasoning
+        is_still_reasoning = reasoning_of(parsed) and not parsed["content"]
+        if parsed.get("tool_calls") or is_still_reasoning:
             return parsed
         return {"role": "assistant"} | self._unframed(ids[:end], kwargs)
 
