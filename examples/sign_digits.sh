@@ -23,6 +23,11 @@ trl sft "${photos[@]}" --skip_rows "$TEST" --max_rows "$ROWS" --test_split_size 
   --use_peft --lora_target_modules all-linear --lora_r 32 --lora_alpha 64 --lora_dropout 0 --learning_rate 6e-4 \
   --num_train_epochs "${EPOCHS:-5}" --predict_with_generate "${short[@]}" --output_dir "$OUT/sft"
 score sft "$MODEL"
+if [[ ${STAGES-dpo} == all_rows ]]; then
+  trl sft "${photos[@]}" --skip_rows "$TEST" --model_name_or_path "$OUT/sft" --learning_rate 4e-4 --num_train_epochs 3 \
+    --output_dir "$OUT/all_rows"
+  score all_rows "$OUT/sft/test"
+fi
 if [[ ${STAGES-dpo} != dpo ]]; then exit; fi
 
 trl generate "${photos[@]}" --skip_rows $((TEST + ROWS)) --max_rows $((TEST * 5 / 4)) --model_name_or_path "$OUT/sft" \

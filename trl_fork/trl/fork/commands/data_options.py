@@ -112,6 +112,12 @@ def entry_of(given: DatasetConfig | dict[str, Any] | str) -> Entry:
     return Entry(**given)
 
 
+def _would_train_apart(options: argparse.Namespace) -> bool:
+    """Without a GPU or an engine, a launcher's processes find each other only with `use_cpu`."""
+    engines = options.deepspeed, options.fsdp, os.getenv("ACCELERATE_USE_DEEPSPEED"), os.getenv("ACCELERATE_USE_FSDP")
+    return "RANK" in os.environ and not torch.accelerator.is_available() and not any(engines)
+
+
 class FileParser(TrlParser):
     """Takes several files and older names, and turns evaluation on when there are rows for it."""
 
@@ -169,9 +175,8 @@ class FileParser(TrlParser):
             options.dataset_name = names[0] if len(names) == 1 else None
             options.datasets = options.datasets or (names if len(names) > 1 else [])
         options.datasets = list(map(entry_of, options.datasets))
-        if vars(options).get("use_cpu") is False and "RANK" in os.environ and not torch.accelerator.is_available():
-            options.use_cpu = True  # or each process would train a model of its own
-            options.bf16 = bool(options.bf16)  # as in one process
+        if "use_cpu" in options and not options.use_cpu and _would_train_apart(options):
+            options.use_cpu, options.bf16 = True, bool(options.bf16)  # in the precision of one process
         has_eval_rows = options.dataset_eval_file or options.test_split_size is not None
         if not has_eval_rows or "eval_strategy" not in options:
             return options, rest
