@@ -34,7 +34,7 @@ def _transformed(source: DataFile, columns: Columns) -> Iterator[Record]:
     for line, row, size in READERS[format_of(source.path)](source, columns):
         try:
             if (result := columns.transform(plain(row) if columns.transform.function else row)) is not None:
-                yield Record(line, result, size)
+                yield line, result, size
         except ValueError as error:
             source.bad[line] = str(error)
 
@@ -44,7 +44,7 @@ def chunks(source: DataFile, columns: Columns) -> Iterator[list[Record]]:
     try:
         for record in (_transformed if columns.transform else READERS[format_of(source.path)])(source, columns):
             chunk.append(record)
-            size += record.size
+            size += record[2]
             if len(chunk) == _BATCH_ROWS or size > _BATCH_SIZE:
                 yield chunk
                 chunk, size = [], 0
@@ -64,11 +64,11 @@ def as_given(row: Row) -> str:
     return json.dumps({name: None if name.lower() in MEDIA_COLUMNS else own[name] for name in own}, default=_as_text)
 
 
-def typical(chunk: list[Record], columns: Columns) -> Record:
-    """The first row with the layout that most have."""
+def typical(chunk: list[Record], columns: Columns) -> tuple[int, dict[str, Any]]:
+    """The first row with the layout that most have, after its line."""
     layouts = {keys: columns.layout(keys) for keys in {tuple(row) for _, row, _ in chunk}}
     layout = mode(layouts[tuple(row)] for _, row, _ in chunk)
-    return next(record for record in chunk if layouts[tuple(record.row)] == layout)
+    return next((line, row) for line, row, _ in chunk if layouts[tuple(row)] == layout)
 
 
 @dataclass
@@ -151,7 +151,7 @@ class Batches:
 
     def _batch(self, source: DataFile, chunk: list[Record], seen: dict[tuple[str, ...], Any]) -> dict[str, list[Any]]:
         if not self.layout:
-            self._start(source, *typical(chunk, self.columns)[:2])
+            self._start(source, *typical(chunk, self.columns))
         lines, rows, _ = zip(*chunk, strict=True)
         key_sets = list(map(tuple, rows))
         sound: list[str] = []

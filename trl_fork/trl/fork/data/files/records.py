@@ -122,7 +122,7 @@ def read_json(source: DataFile, columns: Columns) -> Iterator[Record]:
             elif inside is not None and size > MAX_ROW and characters(row) > MAX_ROW:
                 raise source.too_long(number)
             else:
-                yield Record(number, row, size if inside is None else size // len(inside))
+                yield number, row, size if inside is None else size // len(inside)
 
 
 def _features(schema: pa.Schema) -> Features:
@@ -154,7 +154,7 @@ def read_parquet(source: DataFile, columns: Columns) -> Iterator[Record]:
                     number += 1
                     if size > MAX_ROW and characters(list(row)) > MAX_ROW:
                         raise source.too_long(number)
-                    yield Record(number, dict(zip(values, row, strict=True)), size // len(batch))
+                    yield number, dict(zip(values, row, strict=True)), size // len(batch)
     except pa.ArrowException as error:
         raise source.error(None, f"this is not a readable Parquet file ({error}).") from error
 
@@ -169,9 +169,9 @@ def read_document(source: DataFile, columns: Columns) -> Iterator[Record]:
         source.note("it looks like JSON, but is trained as one document. If it holds rows, name it .jsonl.")
     field = columns.reader.text_field
     if text.strip():
-        yield Record(1, {columns.reader.mapped.get(field, field): text}, len(text))
+        yield 1, {columns.reader.mapped.get(field, field): text}, len(text)
 
 
 def read_image(source: DataFile, columns: Columns) -> Iterator[Record]:
     path = source.path.absolute()
-    yield Record(1, {"image": str(path), "label": path.parent.name}, 1)
+    yield 1, {"image": str(path), "label": path.parent.name}, 1

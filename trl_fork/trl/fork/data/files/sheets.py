@@ -77,12 +77,12 @@ def _records(source: DataFile, sheet: Any) -> Iterator[Cells]:
 
 def _with_values(source: DataFile, columns: Columns, records: Iterator[Record]) -> Iterator[Record]:
     """A cell with no value makes a bad row, unless its column means nothing to us."""
-    for record in records:
-        for name in [name for name, cell in record.row.items() if isinstance(cell, _NoValue)]:
+    for line, row, size in records:
+        for name in [name for name, cell in row.items() if isinstance(cell, _NoValue)]:
             if columns.transform or columns.knows(name):
-                source.bad.setdefault(record.line, f"`{name}` {record.row[name]}")
-            record.row[name] = ""
-        yield record
+                source.bad.setdefault(line, f"`{name}` {row[name]}")
+            row[name] = ""
+        yield line, row, size
 
 
 def read_workbook(source: DataFile, columns: Columns) -> Iterator[Record]:

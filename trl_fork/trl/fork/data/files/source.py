@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import chardet
 from torch.utils._pytree import tree_leaves
@@ -22,15 +22,9 @@ MAX_ROW = 16_000_000  # characters
 MAX_DEPTH = 100
 MAX_COLUMNS = 1000
 _EVIDENCE = 2**20  # bytes
+# The line on which a row starts, the row, and about how many bytes it takes. Only a plain tuple escapes the garbage collector.
+Record = tuple[int, dict[str, Any], int]
 _REMEDY = "Save the file as UTF-8, or name its encoding with --dataset_encoding (such as cp1252, cp1250, cp949)."
-
-
-class Record(NamedTuple):
-    """A `row` as a reader gives it, the `line` on which it starts, and about how many bytes it takes."""
-
-    line: int
-    row: dict[str, Any]
-    size: int
 
 
 def characters(value: Any) -> int:

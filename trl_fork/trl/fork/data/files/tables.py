@@ -122,7 +122,7 @@ def rows_under(source: DataFile, columns: Columns, header: Cells, records: Itera
     for line, cells in records:
         may_be_header = len(cells[0]) < 40 and columns.name(cells[0]) == known[0]
         if line > header_line and len(cells) == width and not (unnamed or may_be_header):
-            yield Record(line, dict(zip(names, cells)), sum(map(len, cells)))  # noqa: B905, since `strict` is slow
+            yield line, dict(zip(names, cells)), sum(map(len, cells))  # noqa: B905, since `strict` is slow
         elif line < header_line:
             if not re.fullmatch("sep=.?", cells[0].strip()):
                 source.note(f"skipped line {line}, above the header, as a title: {' '.join(cells)[:80]!r}.")
@@ -144,7 +144,7 @@ def rows_under(source: DataFile, columns: Columns, header: Cells, records: Itera
                 source.note("left out a column that has no name.")
             row = dict(zip(names, cells, strict=False))
             row.pop("", None)
-            yield Record(line, row, sum(map(len, cells)))
+            yield line, row, sum(map(len, cells))
 
 
 def read_table(source: DataFile, columns: Columns) -> Iterator[Record]:

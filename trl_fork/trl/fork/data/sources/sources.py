@@ -122,7 +122,7 @@ class Loading:
         """The columns that a file is trained on, and whether each holds text. There are none if it cannot be read."""
         columns = Columns(self.reader, self.transform)
         try:
-            row = typical(next(chunks(DataFile(path, self.encoding), columns)), columns).row
+            _, row = typical(next(chunks(DataFile(path, self.encoding), columns)), columns)
         except (LookupError, StopIteration, ValueError):
             return ()
         is_text = {columns.name(key): not isinstance(value, list | dict) for key, value in row.items()}
