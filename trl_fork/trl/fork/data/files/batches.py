@@ -3,7 +3,8 @@
 import json
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import compress
 from statistics import mode
@@ -121,7 +122,7 @@ class Batches:
         self.roles = self.columns.roles(dict.fromkeys(self.names.values()))
         return None
 
-    def _cleaned(self, source: DataFile, name: str, lines: Sequence[int], batch: dict[str, list[Any]]) -> list[Any]:
+    def _cleaned(self, source: DataFile, name: str, lines: list[int], batch: dict[str, list[Any]]) -> list[Any]:
         role, values = self.roles.get(name), batch[name]
         is_required, holds_turns = role in self.layout, name in self.holds_turns
         is_quick = not holds_turns and is_clean(role, values, is_required)
@@ -152,14 +153,16 @@ class Batches:
     def _batch(self, source: DataFile, chunk: list[Record], seen: dict[tuple[str, ...], Any]) -> dict[str, list[Any]]:
         if not self.layout:
             self._start(source, *typical(chunk, self.columns))
-        lines, rows, _ = zip(*chunk, strict=True)
-        key_sets = list(map(tuple, rows))
+        lines, rows = [line for line, _, _ in chunk], [row for _, row, _ in chunk]
+        lines_by_keys = defaultdict(list)
+        for line, row, _ in chunk:
+            lines_by_keys[tuple(row)].append(line)
         sound: list[str] = []
-        for keys in dict.fromkeys(key_sets):
+        for keys, own in lines_by_keys.items():
             if keys not in seen:
-                seen[keys] = self._learn(source, lines[key_sets.index(keys)], keys)
+                seen[keys] = self._learn(source, own[0], keys)
             if seen[keys]:
-                source.bad |= {line: seen[keys] for line, own in zip(lines, key_sets, strict=True) if own == keys}
+                source.bad |= dict.fromkeys(own, seen[keys])
             else:
                 sound += keys
         batch: dict[str, list[Any]] = {}
